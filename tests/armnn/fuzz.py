@@ -1,4 +1,4 @@
-"""Arm NN files with altered tables and bytes: `python -m tests.armnn.fuzz FIRST_SEED COUNT`."""
+"""Arm NN files with altered tables and bytes: `python -m tests.armnn.fuzz FIRST_SEED COUNT BACKEND`."""
 
 import random
 import struct
@@ -9,7 +9,7 @@ import numpy as np
 import ulna
 from tests.armnn.files import tree, with_item
 from tests.network.cases import CASES, Maker
-from tests.support.fuzzing import fuzz
+from tests.support.fuzzing import fuzz, with_fallback
 from ulna.formats.armnn.packing import Number, pack
 from ulna.formats.armnn.table import LAYERS
 
@@ -94,8 +94,7 @@ def outcome(data, backends):
     return "ran"
 
 
-def main(first, count):
-    """One case in eight goes to CpuAcc, since compiling costs far more than all else."""
+def main(first, count, backend):
     roots, parts = [], {}
     for name in CASES:
         try:
@@ -106,7 +105,7 @@ def main(first, count):
             parts.setdefault(path[2:], []).append(item)
 
     def attempt(seed):
-        return outcome(mutant(random.Random(seed), roots, parts), ["CpuRef"] if seed % 8 else ["CpuAcc", "CpuRef"])
+        return outcome(mutant(random.Random(seed), roots, parts), with_fallback(backend))
 
     return fuzz(attempt, first, count, memory_bytes=4 << 30, cpu_seconds=20)
 

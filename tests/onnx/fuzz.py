@@ -1,4 +1,4 @@
-"""Valid ONNX models with a few seeded mutations: `python -m tests.onnx.fuzz FIRST_SEED COUNT [BACKENDS]`."""
+"""Valid ONNX models with a few seeded mutations: `python -m tests.onnx.fuzz FIRST_SEED COUNT BACKEND`."""
 
 import random
 import sys
@@ -13,7 +13,7 @@ import ulna
 from tests.onnx.conformance import node_cases
 from tests.onnx.samples import GENERATORS, samples
 from tests.onnx.test_models import IMAGES, QDQ, TRANSFORMER
-from tests.support.fuzzing import fuzz
+from tests.support.fuzzing import fuzz, with_fallback
 from tests.support.onnx_models import Sample, floats
 
 INTEGERS = [0, 0, 1, 1, -1, -1, 2, -2, 3, 4, 5, 7, -9, 255, 1000]
@@ -169,8 +169,8 @@ def attempt(seeds, number, backends):
     return "ran"
 
 
-def main(first, count, backends=None):
-    seeds, backends = corpus(), backends and backends.split(",")
+def main(first, count, backend):
+    seeds, backends = corpus(), with_fallback(backend)
     return fuzz(lambda number: attempt(seeds, number, backends), first, count, memory_bytes=16 << 30, cpu_seconds=120)
 
 

@@ -1,4 +1,4 @@
-"""What the readers' fuzzers share. Each runs as `python -m tests.FORMAT.fuzz FIRST_SEED COUNT ...`.
+"""What the readers' fuzzers share. Each runs as `python -m tests.FORMAT.fuzz FIRST_SEED COUNT BACKEND`.
 
 ULNA_FUZZ_COUNT and ULNA_FUZZ_SEED make the tests' runs longer, or start them elsewhere.
 """
@@ -17,6 +17,10 @@ from tests.support.commands import ROOT
 
 CLOCK_SECONDS = 120
 """For a case that waits without using the CPU."""
+
+
+def with_fallback(backend):
+    return list(dict.fromkeys([backend, "CpuRef"]))
 
 
 def fuzz(attempt, first, count, *, memory_bytes, cpu_seconds):
@@ -41,10 +45,10 @@ def fuzz(attempt, first, count, *, memory_bytes, cpu_seconds):
     return int(tally["fault"] > 0)
 
 
-def outcomes(module, first, count, *arguments):
+def outcomes(module, first, count, backend):
     """The tally of a fuzzer that runs in a process of its own, and must find no fault."""
     seeds = os.environ.get("ULNA_FUZZ_SEED", str(first)), os.environ.get("ULNA_FUZZ_COUNT", str(count))
-    command = [sys.executable, "-m", module, *seeds, *arguments]
+    command = [sys.executable, "-m", module, *seeds, backend]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
