@@ -15,6 +15,7 @@ from tests.support.oracles import assert_whole_model_agrees
 from ulna import ops
 from ulna.backends.contract import Options
 from ulna.backends.opencl import GpuAcc
+from ulna.backends.opencl.kernel import Target
 from ulna.backends.opencl.schedule import Schedule
 
 cl = pytest.importorskip("pyopencl")
@@ -48,15 +49,18 @@ def test_the_placement_names_the_device():
 def test_a_gpu_is_preferred(monkeypatch):
     from ulna.backends.opencl import device
 
-    def fake(name, kind, version="OpenCL 1.2 x"):
+    def fake(name, kind, version="OpenCL 1.2 x", rounding=cl.device_fp_config.ROUND_TO_NEAREST):
         abilities = dict.fromkeys(("available", "compiler_available", "endian_little"), True)
+        abilities["single_fp_config"] = rounding | cl.device_fp_config.INF_NAN
         platform = SimpleNamespace(name="Vendor")
         return SimpleNamespace(
             name=name, type=kind, version=version, profile="FULL_PROFILE", platform=platform, **abilities
         )
 
     cpu, gpu = fake("Cortex", cl.device_type.CPU), fake("Mali", cl.device_type.GPU)
-    monkeypatch.setattr(device, "_installed", lambda: [cpu, fake("Old", cl.device_type.GPU, "OpenCL 1.1 x"), gpu])
+    old = fake("Old", cl.device_type.GPU, "OpenCL 1.1 x")
+    truncating = fake("Small", cl.device_type.GPU, rounding=cl.device_fp_config.ROUND_TO_ZERO)
+    monkeypatch.setattr(device, "_installed", lambda: [cpu, old, truncating, gpu])
     assert device.choose() is gpu
     assert device.choose("cpu") is cpu
     with pytest.raises(ulna.Error, match=r"no OpenCL device matches 'adreno'.*Mali"):
@@ -187,6 +191,29 @@ def test_a_graph_of_too_many_kernels_goes_to_the_next_backend(monkeypatch):
     (placement,) = model_of(lambda b, x: dense(b, dense(b, x)), KIND, backends=["GpuAcc", "CpuRef"]).placement
     assert placement.backend == "CpuRef"
     assert "kernel launches" in placement.refusals["GpuAcc"]
+
+
+class Minimal(GpuAcc):
+    """A device with no more than OpenCL promises."""
+
+    def __init__(self, options):
+        super().__init__(options)
+        self.target = Target()
+
+
+def test_a_kernel_of_too_many_arguments_goes_to_the_next_backend():
+    def body(b, x, *others):
+        for condition, other in zip(others[:32], others[32:], strict=True):
+            x = b.select(condition, x, other)
+        return x
+
+    model = model_of(body, KIND, *[tensor(KIND.shape, bool)] * 32, *[KIND] * 32, backends=[Minimal, "CpuRef"])
+    assert "1024 bytes" in model.placement[0].refusals["GpuAcc"]
+
+
+def test_an_inexact_quotient_is_not_floored():
+    model = model_of(lambda b, x, y: b.map("floor_div", x, y), KIND, KIND, backends=[Minimal, "CpuRef"])
+    assert "inexact" in model.placement[0].refusals["GpuAcc"]
 
 
 CLASSIFIERS = [

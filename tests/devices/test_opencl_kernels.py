@@ -1,5 +1,8 @@
 """GpuAcc's kernels against the reference. Cases share a program, since each build has a large fixed cost."""
 
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -96,6 +99,12 @@ EDGE_CASES = {
     ),
     "casts": given(lambda b, x: [b.cast(x, t) for t in (bool, np.uint8, np.int32, np.int64, np.float16)], SPECIAL * 3),
     "int32": given(_integer_arithmetic, *np.array([[7, -7, 7, -(2**31), 2**30], [2, 2, -2, -1, 33]], np.int32)),
+    **{
+        f"wrapping {np.dtype(dtype)} of {count}": seeded(
+            lambda b, x, y: [b.map(name, x, y) for name in ("add", "sub", "mul")], *[tensor([count], dtype)] * 2
+        )
+        for dtype, count in [(np.uint16, 1), (np.int8, 1), (np.int16, 9), (np.uint64, 9)]
+    },
     "booleans": seeded(
         lambda b, x, y: [b.reduce("max", b.map("and", x, y), [0]), b.transpose(x, [1, 0])], *[tensor((2, 9), bool)] * 2
     ),
@@ -156,3 +165,14 @@ def test_half_precision_is_used_only_where_asked_for_and_present():
     assert_agrees(*full)
     assert_agrees(*half, tolerance=5e-3)
     assert np.array_equal(full[2], half[2]) != has_half
+
+
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs oclgrind")
+def test_a_simulator_sees_no_stray_or_misaligned_access_and_no_race(tmp_path):
+    """This file's other tests again, on a device that checks what PoCL forgives."""
+    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "not simulator"]
+    ran = subprocess.run(
+        ["oclgrind", "--data-races", "--log", tmp_path / "log", *tests], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stdout[-3000:]
+    assert (tmp_path / "log").read_text() == ""

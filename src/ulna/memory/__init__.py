@@ -2,6 +2,7 @@
 
 from ulna.memory.allocation import ALIGNMENT, Allocator, allocate, checked_allocator, return_freed_memory
 from ulna.memory.blocks import ArenaPlan, Block, Strategy, peak_live
+from ulna.memory.lifetimes import lifetimes
 from ulna.memory.planning import find_strategy, plan_arena
 from ulna.memory.strategies import STRATEGIES
 
@@ -15,6 +16,7 @@ __all__ = [
     "allocate",
     "checked_allocator",
     "find_strategy",
+    "lifetimes",
     "peak_live",
     "plan_arena",
     "return_freed_memory",

@@ -41,7 +41,7 @@ class GpuAcc(Backend):
         return self._device.description
 
     def refusal(self, node: Node) -> str | None:
-        return kernels.refusal(node)
+        return kernels.refusal(node, self.target)
 
     def compile(self, graph: Graph) -> Executable:
         import pyopencl as cl

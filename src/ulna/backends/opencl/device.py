@@ -42,10 +42,17 @@ def describe(device: cl.Device) -> str:
     return f"OpenCL {kind_of(device)} {device.name.strip()} ({device.platform.name.strip()})"
 
 
+def _is_ieee(config: int) -> bool:
+    """Formulas round by adding a large number. Halves, and an embedded device's floats, may round toward zero."""
+    needed = cl.device_fp_config.ROUND_TO_NEAREST | cl.device_fp_config.INF_NAN
+    return config & needed == needed
+
+
 def _is_usable(device: cl.Device) -> bool:
     recent = device.version.split()[1] not in ("1.0", "1.1")
     has_long = device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions
-    return bool(recent and has_long and device.available and device.compiler_available and device.endian_little)
+    works = device.available and device.compiler_available and device.endian_little
+    return bool(recent and has_long and works and _is_ieee(device.single_fp_config))
 
 
 def _installed() -> list[cl.Device]:
@@ -84,13 +91,20 @@ class Device:
         self.description = describe(handle)
         self.identity = f"{self.description}, driver {handle.driver_version}"
         self.cache = DiskCache()
+        self._divides_exactly = bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
         self._constants: WeakValueDictionary[Hashable, Uploaded] = WeakValueDictionary()
 
     def target(self, wants_half: bool) -> Target:
         """A GPU's threads have few registers. A CPU's work-item must fill its vector units by itself."""
-        has_half = "cl_khr_fp16" in self.handle.extensions.split()
-        lanes = 16 if kind_of(self.handle) == "CPU" else 4
-        return Target(lanes, rows=4, has_half=has_half, in_half=has_half and wants_half)
+        handle = self.handle
+        has_half = "cl_khr_fp16" in handle.extensions.split() and _is_ieee(handle.half_fp_config)
+        return Target(
+            lanes=16 if kind_of(handle) == "CPU" else 4,
+            has_half=has_half,
+            in_half=has_half and wants_half,
+            divides_exactly=self._divides_exactly,
+            parameter_bytes=handle.max_parameter_size,
+        )
 
     def upload(self, constant: Constant) -> Uploaded:
         if (uploaded := self._constants.get(constant.key)) is None:
@@ -105,9 +119,7 @@ class Device:
             return self._build(source)
 
     def _build(self, source: str) -> tuple[cl.Program, int]:
-        options = ["-cl-std=CL1.2", "-w"]
-        if self.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        options = ["-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * self._divides_exactly]
         versions = self.identity, self.handle.platform.version
         key = "opencl-" + hashlib.sha256(repr((versions, options, source)).encode()).hexdigest()
         if binary := self.cache.read(key):

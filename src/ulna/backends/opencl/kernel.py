@@ -30,6 +30,10 @@ class Target:
     has_half: bool = False
     in_half: bool = False
     """Whether float32 tensors inside a graph are held, and multiplied, in half precision."""
+    divides_exactly: bool = False
+    """Whether a float quotient is correctly rounded. OpenCL allows it to be 2.5 units in the last place off."""
+    parameter_bytes: int = 1024
+    """The most that a kernel's arguments may take."""
 
     def width(self, extent: int) -> int:
         """The widest vector that fits an axis."""
@@ -37,7 +41,7 @@ class Target:
 
 
 class Kernel:
-    """Each argument is a buffer and an offset. A kernel that can fail also takes the status word and its step."""
+    """Each argument is a buffer and an offset. A kernel that can fail also takes the status word and a code."""
 
     def __init__(self, label: str, target: Target) -> None:
         self.label, self.target = label, target
@@ -51,9 +55,13 @@ class Kernel:
 
     @cached_property
     def _text(self) -> str:
-        parameters = [*self._declarations, *["__global int *status, int step"] * self.can_fail]
+        parameters = [*self._declarations, *["__global int *status, int code"] * self.can_fail]
         starts = [f"    t{i} += at{i};" for i in range(len(self.arguments))]
         return "\n".join(["(\n    " + ",\n    ".join(parameters) + ")\n{", *starts, *self._lines, "}\n"])
+
+    @property
+    def parameter_bytes(self) -> int:
+        return 16 * (len(self.arguments) + self.can_fail)
 
     @property
     def name(self) -> str:
@@ -119,7 +127,7 @@ class Kernel:
 
     def fail_if(self, condition: str, fault: int) -> None:
         self.can_fail = True
-        self.line(f"if ({condition}) {{ atomic_min(status, step + {int(fault)}); return; }}")
+        self.line(f"if ({condition}) {{ atomic_min(status, code + {int(fault)}); return; }}")
 
     # Memory
 

@@ -90,10 +90,13 @@ class Lanes:
         return self._new(f"{self} {symbol} {self._like(other)}")
 
     def _wrapping(self, symbol: str, other: Lanes | float) -> Lanes:
-        """Signed overflow is undefined in C, so integers are computed unsigned."""
-        if self.dtype.kind != "i" or self.dtype.itemsize < 4:
+        """Signed overflow is undefined in C, so integers are computed unsigned. A narrow scalar would become `int`."""
+        if self.dtype.kind not in "iu":
             return self._binary(symbol, other)
-        return self._new(f"as_{self.type}(as_u{self.type}({self}) {symbol} as_u{self.type}({self._like(other)}))")
+        unsigned = self.kernel.type(np.dtype(f"u{self.dtype.itemsize}"), self.width)
+        widening = "(uint)" * (self.width == 1 and self.dtype.itemsize < 4)
+        result = f"{widening}as_{unsigned}({self}) {symbol} as_{unsigned}({self._like(other)})"
+        return self._new(f"as_{self.type}(({unsigned})({result}))")
 
     def __add__(self, other: Lanes | float) -> Lanes:
         return self._wrapping("+", other)
@@ -204,8 +207,10 @@ class Lanes:
         source = self._new(f"-{self}", INT32) if self.dtype == BOOL else self
         if dtype == HALF and not self.kernel.target.has_half:
             return self.kernel.rounded_to_half(source.cast(FLOAT32))
-        saturation = "_sat" if source.dtype.kind == "f" and dtype.kind != "f" else ""
-        return self._new(f"convert_{self.kernel.type(dtype, self.width)}{saturation}({source})", dtype)
+        convert = f"convert_{self.kernel.type(dtype, self.width)}"
+        if source.dtype.kind == "f" and dtype.kind != "f":  # NaN "should" become 0, and not every driver agrees
+            return self._new(f"{convert}_sat({source.equals(source).select(source, source.constant(0))})", dtype)
+        return self._new(f"{convert}({source})", dtype)
 
     def bitcast(self, dtype: DType) -> Lanes:
         return self._new(f"as_{self.kernel.type(dtype, self.width)}({self})", dtype)

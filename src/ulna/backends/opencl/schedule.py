@@ -7,7 +7,7 @@ from ulna.backends.opencl.kernel import Kernel, Target
 from ulna.backends.opencl.lanes import HALF
 from ulna.errors import UnsupportedError
 from ulna.ir import FLOAT32, DType, Graph, Node, Value
-from ulna.memory import Block, Strategy, plan_arena
+from ulna.memory import Block, Strategy, lifetimes, plan_arena
 from ulna.ops import Reshape
 from ulna.passes.formulas import Fault
 from ulna.passes.fusion import Group, fuse
@@ -41,6 +41,8 @@ class Schedule:
                 self.steps += [Step(kernel, group) for kernel in kernels.generate(job)]
             if len(self.steps) > MAX_STEPS:
                 raise UnsupportedError(f"the graph needs more than {MAX_STEPS:,} kernel launches")
+        if any(step.kernel.parameter_bytes > target.parameter_bytes for step in self.steps):
+            raise UnsupportedError(f"a kernel's arguments take more than the device's {target.parameter_bytes} bytes")
         blocks = self._blocks(graph)
         plan = plan_arena(list(blocks.values()), strategy)
         self.arena_bytes = plan.size
@@ -69,10 +71,6 @@ class Schedule:
         return isinstance(group.nodes[0].op, Reshape) and alike and not x.constant
 
     def _blocks(self, graph: Graph) -> dict[Value, Block]:
-        first: dict[Value, int] = {}
-        last: dict[Value, int] = {}
-        for time, used in enumerate([graph.inputs, *(step.kernel.arguments for step in self.steps), graph.outputs]):
-            for value in (self._owner(value) for value in used if not value.constant):
-                first.setdefault(value, time)
-                last[value] = time
-        return {x: Block(x.type.size * self.held_as(x).itemsize, first[x], last[x]) for x in first}
+        steps = [graph.inputs, *(step.kernel.arguments for step in self.steps), graph.outputs]
+        spans = lifetimes([self._owner(value) for value in used if not value.constant] for used in steps)
+        return {x: Block(x.type.size * self.held_as(x).itemsize, *span) for x, span in spans.items()}

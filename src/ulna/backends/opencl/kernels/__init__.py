@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from ulna import ops
-from ulna.backends.opencl.kernel import Kernel
+from ulna.backends.opencl.kernel import Kernel, Target
 from ulna.backends.opencl.kernels import movement, products, reduction, window
 from ulna.backends.opencl.kernels.frame import Job, pointwise
 from ulna.backends.opencl.lanes import HALF
@@ -35,7 +35,7 @@ _MAX_PARTS = 256
 _DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4")}
 
 
-def refusal(node: Node) -> str | None:
+def refusal(node: Node, target: Target) -> str | None:
     op, values = node.op, (*node.inputs, *node.outputs)
     if type(op) not in _GENERATORS and not isinstance(op, ops.Pointwise):
         return f"there is no OpenCL kernel for {op.name}"
@@ -44,6 +44,8 @@ def refusal(node: Node) -> str | None:
             return f"there are no OpenCL kernels for {value.dtype}"
         if not value.type.size:
             return "a tensor is empty"
+    if op.name == "floor_div" and is_float(node.inputs[0].storage.real_dtype) and not target.divides_exactly:
+        return "this device's division is too inexact to take the floor of"
     if isinstance(op, ops.Pointwise):
         halves = isinstance(op, ops.Reinterpret) and any(value.dtype == HALF for value in values)
         return "the bits of float16 can't be reinterpreted" if halves else None
