@@ -128,8 +128,9 @@ def test_plain_integers(function, dtype):
     check(graph_of(lambda b, x, y: b.map(function, x, y), *[tensor(x.shape, dtype)] * 2), [x, y])
 
 
-def test_powers_of_zero_and_of_negative_numbers():
-    x, y = np.array(list(itertools.product([-2, 0, 0.5], [-1, 0, 0.5, 2, 3])), np.float32).T.copy()
+def test_powers_that_tosa_leaves_undefined():
+    numbers = [-np.inf, -2, -1, 0, 0.5, 1, 2, 3, np.inf, np.nan]
+    x, y = np.array(list(itertools.product(numbers, repeat=2)), np.float32).T.copy()
     check(graph_of(lambda b, x, y: b.map("pow", x, y), *[tensor(x.shape)] * 2), [x, y])
 
 

@@ -63,7 +63,7 @@ def lower_gather(node: Node, data: Operand, indices: Operand) -> Tensor:
     if indices.computed:
         picks = indices.real
         picks += picks.like(extent).where(picks < 0, 0)
-        picks = picks.requiring((picks >= 0).combine("LOGICAL_AND", picks < extent), 0)
+        picks = picks.requiring((picks >= 0) & (picks < extent), 0)
     else:
         known = indices.value.data.astype(np.int64)
         expect(((-extent <= known) & (known < extent)).all(), "an index is out of range")

@@ -17,10 +17,6 @@ def _native(name: str) -> Callable[[Tensor], Tensor]:
     return lambda x: x.apply(name)
 
 
-def _logical(name: str) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda x, y: x.combine(f"LOGICAL_{name}" if x.dtype == BOOL else f"BITWISE_{name}", y)
-
-
 def _round(x: Tensor) -> Tensor:
     """Adding 2²³ leaves no room for a fraction, and addition rounds ties to even."""
     size = x.apply("ABS")
@@ -29,27 +25,29 @@ def _round(x: Tensor) -> Tensor:
 
 
 def _power(x: Tensor, y: Tensor) -> Tensor:
-    """POW is undefined for a negative base, and for zero unless the exponent is positive."""
+    """POW is defined only for a finite exponent and a finite, positive base. EXP and LOG give the limits."""
     expect(x.dtype == FLOAT32, "TOSA has no integer power")
-    one, at_zero = x.like(1), x.equals(0)
-    of_zero = x.like(0).where(y > 0, one.where(y.equals(0), math.inf))
-    size = of_zero.where(at_zero, one.where(at_zero, x.apply("ABS")).combine("POW", y))
+    one, base = x.like(1), x.apply("ABS")
+    defined = (base > 0) & (base < math.inf) & (y.apply("ABS") < math.inf)
+    limit = one.where(y.equals(0) | base.equals(1), (base.apply("LOG") * y).apply("EXP"))
+    size = base.where(defined, 1).combine("POW", y.where(defined, 1)).where(defined, limit)
     even = ((y * 0.5).apply("FLOOR") * 2).equals(y)
-    return size.where(even, (-size).where(y.apply("FLOOR").equals(y), math.nan)).where(x < 0, size)
+    of_root = size.where(base.equals(math.inf), math.nan)
+    return size.where(even, (-size).where(y.apply("FLOOR").equals(y), of_root)).where(x < 0, size)
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype == FLOAT32:
         return x / y
-    overflows = x.equals(-(2**31)).combine("LOGICAL_AND", y.equals(-1))
-    return x / y.requiring(~y.equals(0).combine("LOGICAL_OR", overflows), 1)
+    overflows = x.equals(-(2**31)) & y.equals(-1)
+    return x / y.requiring(~(y.equals(0) | overflows), 1)
 
 
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     expect(x.dtype != FLOAT32, "TOSA divides floats by a reciprocal, which is too inexact to take the floor of")
     quotient = _divide(x, y)
     remainder = x - quotient * y
-    overshot = (~remainder.equals(0)).combine("LOGICAL_AND", remainder.combine("BITWISE_XOR", y) < 0)
+    overshot = ~remainder.equals(0) & (remainder ^ y < 0)
     return (quotient - 1).where(overshot, quotient)
 
 
@@ -77,8 +75,10 @@ _SCALE_FREE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _NATIVE = ("abs", "ceil", "floor", "exp", "log", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid")
 FORMULAS: dict[str, Callable[..., Tensor]] = {
     **{name: _native(name.upper()) for name in _NATIVE},
-    **{name: _logical(name.upper()) for name in ("and", "or", "xor")},
     **_SCALE_FREE,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
     "mul": operator.mul,
     "div": _divide,
     "floor_div": _floor_divide,
@@ -159,4 +159,4 @@ def lower_convert(node: Node, x: Operand) -> Tensor:
 def lower_reinterpret(node: Node, x: Operand) -> Tensor:
     dtypes = {x.storage.dtype, node.output.dtype}
     expect(len(dtypes) == 1 or dtypes == {INT8, UINT8}, "TOSA can't reinterpret bits as another type")
-    return x.held if len(dtypes) == 1 else x.held.combine("BITWISE_XOR", -128)
+    return x.held if len(dtypes) == 1 else x.held ^ -128

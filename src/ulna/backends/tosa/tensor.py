@@ -104,8 +104,20 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return self.apply("NEGATE", self.like(np.zeros(1)), self.like(np.zeros(1)))
 
+    def _logical(self, name: str) -> str:
+        return f"LOGICAL_{name}" if self.dtype == BOOL else f"BITWISE_{name}"
+
     def __invert__(self) -> Tensor:
-        return self.apply("LOGICAL_NOT" if self.dtype == BOOL else "BITWISE_NOT")
+        return self.apply(self._logical("NOT"))
+
+    def __and__(self, other: Term) -> Tensor:
+        return self.combine(self._logical("AND"), other)
+
+    def __or__(self, other: Term) -> Tensor:
+        return self.combine(self._logical("OR"), other)
+
+    def __xor__(self, other: Term) -> Tensor:
+        return self.combine(self._logical("XOR"), other)
 
     def where(self, condition: Tensor, otherwise: Term) -> Tensor:
         """These elements where `condition` holds."""
