@@ -379,3 +379,15 @@ def functions_and_sequences(rng):
         n = SequenceLength(more)
     }"""
     return [written(functions, floats(2, 3)), written(sequences, floats(4, 3), -2, zero=np.int64(0))]
+
+
+@generator(1)
+def corners(rng):
+    """Where ONNX's function bodies stray from its formulas, and an attribute that later opsets dropped."""
+    statistics = [Fixed(rng.uniform(0.5, 2, (3, 4)), np.float32) for _ in range(4)]
+    return [
+        *(single("Celu", x, alpha=2.0) for x in (np.array(-1, np.float32), noise(rng, 9))),
+        single("Shrink", np.arange(-4, 5, dtype=np.int32), results=[np.int32], bias=1.5, lambd=1.5),
+        single("Shrink", np.arange(5, dtype=np.uint8), results=[np.uint8], bias=0.5, lambd=1.5),
+        single("BatchNormalization", noise(rng, 2, 3, 4), *statistics, spatial=0, opset=7),
+    ]

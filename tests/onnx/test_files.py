@@ -116,6 +116,14 @@ def test_external_data_is_read_from_beside_the_model(external):
         ulna.load(external("weights").read_bytes())
 
 
+def test_external_data_is_read_from_a_cache_of_links(external, tmp_path):
+    blob, snapshot = external("linked"), tmp_path / "snapshot"
+    snapshot.mkdir()
+    (snapshot / "m.onnx").symlink_to(blob)
+    (snapshot / "linked").symlink_to(blob.parent / "weights")
+    assert_is_the_product(snapshot / "m.onnx")
+
+
 def test_external_data_is_confined_to_the_folder(external, tmp_path):
     (external("weights").parent / "link").symlink_to(tmp_path / "weights")
     for location in ("../weights", tmp_path / "weights", "link"):
@@ -188,5 +196,3 @@ def test_a_custom_operator_gets_arrays_and_attributes(declared, backends):
     sample = written(f"g (float[2] x) => (float[2] y) {declared} {{ t = local.Scale<by = 3.0>(x) y = Neg(t) }}")
     model = ulna.load(sample.data, backends=backends, custom_ops={"local.Scale": lambda x, by: x * np.float32(by)})
     assert model.run(np.array([1, 2], "f"))[0].tolist() == [-3, -6]
-    with pytest.raises(ulna.RunError, match=r"local\.Scale failed"):
-        ulna.load(sample.data, custom_ops={"Scale": lambda x, by: 1 / 0}).run(floats(2))

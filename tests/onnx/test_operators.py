@@ -60,3 +60,13 @@ def test_a_scanned_sequence_keeps_the_axis_of_its_scales(axis, backends):
 def test_an_empty_batch_is_padded_in_any_mode(mode, backends):
     sample = single("Pad", np.zeros((0, 3), np.float32), Fixed([0, 1, 0, 2]), mode=mode)
     assert ulna.load(sample.data, backends=backends).run(*sample.inputs)[0].shape == (0, 6)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32"])
+def test_interpolated_integers_are_the_exact_values_truncated(dtype, backends):
+    x = np.random.default_rng(0).integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (200, 2), dtype)
+    attributes = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    sample = single("Resize", x, None, None, Fixed([200, 8]), results=[dtype], **attributes)
+    sevenths = x.astype(np.int64) @ [range(7, -1, -1), range(8)]
+    (got,) = ulna.load(sample.data, backends=backends).run(x)
+    np.testing.assert_array_equal(got, np.sign(sevenths) * (abs(sevenths) // 7))

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import traceback
+import warnings
 from collections import Counter
 
 from tests.support.commands import ROOT
@@ -26,11 +27,12 @@ def with_fallback(backend):
 def fuzz(attempt, first, count, *, memory_bytes, cpu_seconds):
     """Call `attempt(seed)` under limits that end this process, and print a tally of the outcomes that it names.
 
-    An exception is a fault. Returns the exit status.
+    An exception or a warning is a fault. Returns the exit status.
     """
     tally = Counter()
     resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     faulthandler.enable()
+    warnings.simplefilter("error")
     for seed in range(int(first), int(first) + int(count)):
         print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # names the case if the process dies
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process, in native code too

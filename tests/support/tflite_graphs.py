@@ -102,3 +102,14 @@ def accumulator(within):
         middle = [call]
     once = Op("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
     return Graph(once, name, *middle, Op("READ_VARIABLE", name.outputs, [vector()]), inputs=inputs), start, *called
+
+
+def composite():
+    """One subgraph that two operators call, as LiteRT's PyTorch converter writes a layer with a name."""
+    x, once, twice, argument, square, y = fed(np.float32([1, -2, 3])), *(result(shape=[3]) for _ in range(5))
+    options = {"name": "my.layer", "decompositionSubgraphIndex": 1, "compositeAttributes": [0]}
+    calls = [
+        Op("STABLEHLO_COMPOSITE", [a], [b], "StableHLOComposite", **options) for a, b in ((x, once), (once, twice))
+    ]
+    body = Op("MUL", [argument, argument], [square]), Op("SUB", [square, [1.0]], [y])
+    return [Graph(*calls), Graph(*body, inputs=[argument])]

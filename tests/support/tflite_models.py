@@ -121,6 +121,8 @@ def _operator_table(op, graph, kinds):
     table.intermediates = graph.indices(op.intermediates)
     if isinstance(op.options, bytes | bytearray):
         table.customOptions = np.frombuffer(op.options, np.uint8)
+    elif op.options and (tag := getattr(fb.BuiltinOptions2, type(op.options).__name__[:-1], 0)):
+        table.builtinOptions2, table.builtinOptions2Type = op.options, tag
     elif op.options:
         table.builtinOptions = op.options
         table.builtinOptionsType = getattr(fb.BuiltinOptions, type(op.options).__name__[:-1])

@@ -150,6 +150,13 @@ def strided_slice(d):
     return moving(d, x, *zip(*entries, strict=True), options="StridedSlice", **fields)
 
 
+@case("STRIDED_SLICE", "float32+offset")
+def strided_slice_by_lengths(d):
+    """The operands are constants: LiteRT crashes if only the first is an input."""
+    x, begin, lengths = d.x([4, 5, 6]), [-2, d.pick(-4, -3, 0, 2), 3], [2, d.int(1, 3), 2]
+    return Op(d.kind, [x, begin, lengths, [1, 1, 1]], [like(x)], "StridedSlice", beginMask=4, offset=True)
+
+
 @case("PAD PADV2", f"{MOVED} q-uint8")
 def pad(d):
     x = d.x(d.shape())

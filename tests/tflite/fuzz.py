@@ -27,6 +27,7 @@ def _others():
     crop = {"left_rotation_idx": 0, "right_rotation_idx": 1, "subset_idxs": [2, 3], "scale_x": 1, "scale_y": 1, **size}
     return [
         tflite_graphs.branching(),
+        tflite_graphs.composite(),
         tflite_graphs.counting_loop(),
         tflite_graphs.recurrent_loop(3),
         *map(tflite_graphs.accumulator, ("main", "branch", "loop")),

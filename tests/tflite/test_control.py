@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.support.tflite_graphs import accumulator, branching, counting_loop, recurrent_loop, scalar, vector
+from tests.support.tflite_graphs import accumulator, branching, composite, counting_loop, recurrent_loop, scalar, vector
 from tests.support.tflite_models import Graph, Op, build, fed, result
 from tests.tflite.harness import assert_agrees, assert_close, load
+
+
+def test_a_composite_operator_is_its_subgraph(backend):
+    assert_agrees(build(*composite()), [[np.float32([1, -2, 3])]], backend)
 
 
 def test_branch(backend):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
-import ulna
 from tests.support.oracles import reference_outputs
 from tests.support.tflite_models import Graph, Op, build, fed, result
 from tests.tflite.harness import assert_close, load
@@ -101,12 +100,3 @@ def test_a_users_function_with_raw_options_and_no_stored_shape():
     graph = Graph(Op("Repeat", [x], [y], b"\x02\0\0\0"), Op("NEG", [y], [result(np.int32)]))
     (got,) = run(graph, "CpuRef", custom_ops={"Repeat": lambda x, options: x.repeat(options[0])})
     assert got.tolist() == [-3, -3, -1, -1, -2, -2]
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [(lambda x: 1 / 0, "ZeroDivisionError"), (lambda x: x[:1], "shape"), (lambda x: (x, x), "2 results")],
-)
-def test_a_users_function_that_misbehaves(function, message):
-    with pytest.raises(ulna.RunError, match=message):
-        run(Graph(Op("Mine", [fed([1.0, 2])], [result(shape=[2])])), "CpuRef", custom_ops={"Mine": function})

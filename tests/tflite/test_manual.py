@@ -18,7 +18,9 @@ def rows():
     cells["Subgraphs and variables"] = _listed(sorted(STRUCTURAL))
     markers = {"CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
     lacking = set(schema.BUILTIN_OPERATORS.values()) - {*BUILTIN, *STRUCTURAL, *markers}
-    cells["**Refused**"] = _listed(sorted({"STABLEHLO_*" if n.startswith("STABLEHLO") else n for n in lacking}))
+    cells["**Refused**"] = (
+        _listed(sorted(n for n in lacking if not n.startswith("STABLEHLO"))) + ", other `STABLEHLO_*`"
+    )
     return cells.items()
 
 

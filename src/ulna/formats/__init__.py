@@ -39,7 +39,13 @@ def identify(data: bytes) -> str:
     raise ModelError("the file is not a TFLite, ONNX or Arm NN model, or its start is damaged")
 
 
-def read(data: bytes, *, folder: Path | None = None, custom_ops: Mapping[str, CustomOp] | None = None) -> ImportedModel:
-    """`folder` is where the model's external data may lie."""
+def read(
+    data: bytes,
+    *,
+    path: Path | None = None,
+    folder: Path | None = None,
+    custom_ops: Mapping[str, CustomOp] | None = None,
+) -> ImportedModel:
+    """`path` is the file that `data` came from, beside which the model's external data may lie."""
     reader = import_module(f"ulna.formats.{identify(data)}")
-    return reader.read(data, folder=folder, custom_ops=custom_ops or {})
+    return reader.read(data, path=path or (folder and folder / "model"), custom_ops=custom_ops or {})

@@ -1,8 +1,9 @@
 """The core operations, their NumPy references, and the means to build graphs of them."""
 
-from ulna.ops.blueprint import Blueprint, CustomOp, ImportedModel, Key, Layer, Lowering, Port
+from ulna.ops.blueprint import Blueprint, ImportedModel, Key, Layer, Lowering, Port
 from ulna.ops.builder import Builder, positive_axis
 from ulna.ops.control import If, Scan, While
+from ulna.ops.custom import CustomOp
 from ulna.ops.detection import NonMaxSuppression
 from ulna.ops.elementwise import FUNCTIONS, Clamp, Convert, Map, Pointwise, Reinterpret, Select
 from ulna.ops.evaluate import evaluate, evaluate_node

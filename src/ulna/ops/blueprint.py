@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ulna.errors import ModelError
-from ulna.ir import Array, Shape, TensorSpec, Value
+from ulna.ir import Shape, TensorSpec, Value
 from ulna.ops.builder import Builder
 
 Key: TypeAlias = Hashable
 """What a file calls a tensor: an index or a name."""
 Lowering: TypeAlias = Callable[[Builder, Sequence[Value | None]], Sequence[Value]]
-CustomOp: TypeAlias = Callable[..., Array | Sequence[Array]]
-"""A user's operator: called with the input arrays, and with the operator's attributes as keywords."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,8 @@ from ulna.ir import Array, Graph, Quantization, Storage, TensorType, Value
 from ulna.ops.checks import require
 from ulna.ops.control import If, Scan, While
 from ulna.ops.elementwise import Clamp, Convert, Map, Reinterpret, Select
+from ulna.ops.evaluate import evaluate_node
+from ulna.ops.host import Host
 from ulna.ops.indexing import Gather
 from ulna.ops.linear import MatMul
 from ulna.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
@@ -183,6 +185,22 @@ class Builder(Tracer):
 
     def matmul(self, x: Value, weights: Value, bias: Value | None = None) -> Value:
         return self.apply(MatMul(), x, weights, *([bias] if bias else []))
+
+    # Python functions
+
+    def host(
+        self,
+        label: str,
+        function: Callable[..., Sequence[Array]],
+        operands: Sequence[Value],
+        results: Sequence[TensorType],
+    ) -> Sequence[Value]:
+        """See `Host`. With constant operands, even an extent that depends on the data is known at once."""
+        values = self.apply_all(Host(label, function, tuple(results)), operands)
+        if operands and all(x.constant for x in operands) and values and (node := values[0].producer):
+            arrays = evaluate_node(node, [x.data for x in operands])
+            return [constant(y, quantization=kind.quantization) for y, kind in zip(arrays, results, strict=True)]
+        return values
 
     # Control flow
 

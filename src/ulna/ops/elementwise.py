@@ -174,6 +174,8 @@ class Convert(Pointwise):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
+        if x.dtype.kind == "c" and self.storage.dtype.kind not in "cb":
+            raise ModelError(f"complex numbers can't be held as {self.storage.dtype}")
         return TensorType(x.shape, self.storage)
 
     def reference(self, *operands: Array) -> Array:

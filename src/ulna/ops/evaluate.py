@@ -51,7 +51,7 @@ def evaluate_node(node: Node, arrays: Sequence[Array]) -> list[Array]:
     except RunError as error:
         if node.op.bodies and str(error).startswith("layer "):
             raise
-        raise RunError(f"{node}: {error}") from None
+        raise RunError(f"{node}: {error}") from error.__cause__
 
 
 def evaluate(graph: Graph, inputs: Sequence[Array], step: NodeEvaluator = evaluate_node) -> list[Array]:

@@ -34,9 +34,7 @@ def recognises(data: bytes) -> bool:
         return False
 
 
-def read(
-    data: bytes, *, folder: Path | None = None, custom_ops: Mapping[str, CustomOp] | None = None
-) -> ImportedNetlist:
+def read(data: bytes, *, path: Path | None = None, custom_ops: Mapping[str, CustomOp] | None = None) -> ImportedNetlist:
     """`custom_ops` holds a function for each StandIn layer, by the layer's name."""
     return _Reader(schema.SerializedGraph.root(data), custom_ops or {}).netlist().imported("armnn")
 

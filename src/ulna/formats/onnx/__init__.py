@@ -13,13 +13,13 @@ from ulna.ops import Blueprint, CustomOp, ImportedModel, Port
 __all__ = ["read"]
 
 
-def read(data: bytes, *, folder: Path | None = None, custom_ops: Mapping[str, CustomOp] = {}) -> ImportedModel:
-    """The model in `data`, binary or text. Its weights are views of those bytes, or lie in files within `folder`."""
+def read(data: bytes, *, path: Path | None = None, custom_ops: Mapping[str, CustomOp] = {}) -> ImportedModel:
+    """The model in `data`, binary or text. Its weights are views of those bytes, or lie in files beside `path`."""
     model = wire.decode(schema.Model, text.to_binary(data) if text.is_text(data) else data)
     graph = model.graph
     if graph is None or not model.opsets:
         raise ModelError(f"the ONNX file has no {'opset_import' if graph else 'graph'}; export or fetch it again")
-    block = GraphReader(model, TensorReader(folder), custom_ops).main(graph)
+    block = GraphReader(model, TensorReader(path), custom_ops).main(graph)
     inner = {info.name: info for info in graph.value_infos}
     main = Blueprint(
         tuple(_port(info, "input") for info in graph.inputs if info.name not in block.constants),

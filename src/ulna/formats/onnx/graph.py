@@ -11,17 +11,18 @@ import numpy as np
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx import schema, standard
-from ulna.formats.onnx.custom import CustomCall
 from ulna.formats.onnx.operators import sequences
+from ulna.formats.onnx.operators.operands import plain
 from ulna.formats.onnx.operators.registry import NEWEST_OPSET, OLDEST_OPSET, Call, find
 from ulna.formats.onnx.operators.sequences import Recipe
 from ulna.formats.onnx.scope import Block, Scope
 from ulna.formats.onnx.subgraph import Subgraph, bounded_tracing
-from ulna.formats.onnx.tensors import SUB_BYTE, TensorReader, type_name
-from ulna.ir import Array, Value
+from ulna.formats.onnx.tensors import SUB_BYTE, TensorReader, dtype_of, type_name
+from ulna.ir import UNKNOWN, Array, Storage, Value
 from ulna.limits import MAX_NESTING, MAX_NODES
 from ulna.ops import Builder, CustomOp, Key, Layer, Lowering, constant
 from ulna.ops.checks import require
+from ulna.ops.custom import CustomCall, Declared
 
 _MAX_CALL_DEPTH = 64
 _TOO_LARGE = f"the model is past the limit of {MAX_NODES:,} nodes"
@@ -149,7 +150,8 @@ class GraphReader:
 
         lower: Lowering
         if custom := self._custom_ops.get(kind) or self._custom_ops.get(node.op_type):
-            lower = CustomCall(kind, custom, attributes, [scope.kinds.get(y) for y in node.outputs[: len(outputs)]])
+            declared = [_declared(scope.kinds.get(y)) for y in node.outputs[: len(outputs)]]
+            lower = partial(_on_real_numbers, CustomCall(kind, custom, attributes, declared))
         elif function := self._functions.get((domain, node.op_type, node.overload)):
             inner = Scope(scope.block, scope.opsets, prefix=f"{name}/")
             results = self._function(function, inner, attributes, inputs)
@@ -257,6 +259,15 @@ class GraphReader:
         captured = tuple(dict.fromkeys(key for key in read if key not in own))
         ranks = tuple(len(kind.shape.dims) if (kind := info.kind.tensor) and kind.shape else 0 for info in graph.inputs)
         return Subgraph(tuple(inputs), tuple(outputs), block.ordered(), block.constants, captured, ranks)
+
+
+def _declared(kind: schema.TensorKind | None) -> Declared:
+    shape = tuple(max(dim.value, UNKNOWN) for dim in kind.shape.dims) if kind and kind.shape else None
+    return Declared(shape, Storage(dtype_of(kind.element_type)) if kind and kind.element_type else None)
+
+
+def _on_real_numbers(lower: Lowering, builder: Builder, inputs: Sequence[Value | None]) -> Sequence[Value]:
+    return lower(builder, [x and plain(builder, x) for x in inputs])
 
 
 def _standard_body(

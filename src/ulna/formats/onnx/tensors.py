@@ -46,10 +46,13 @@ def _checked_size(dims: tuple[int, ...], dtype: DType) -> int:
 
 
 class TensorReader:
-    """Reads the tensors of one model. Data outside the model's file must lie within `folder`."""
+    """Reads the tensors of one model. Data outside the model's file must lie within its folder.
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    If `path` is a symbolic link, as in a download cache, that includes the folder of the file that it leads to.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
         self._arrays: dict[schema.Tensor, Array] = {}
         self._spans: dict[tuple[Path, int, int], Array] = {}
         self._bytes_read: dict[Path, int] = {}
@@ -102,11 +105,11 @@ class TensorReader:
 
     def _external(self, entries: dict[str, str], length: int) -> Array:
         location = entries.get("location", "")
-        if self._folder is None:
+        if self._path is None:
             raise ModelError(f"its data is in the file {location!r}; load the model by its path, not from bytes")
         try:
-            path, offset = (self._folder / location).resolve(), int(entries.get("offset") or 0)
-            if not path.is_relative_to(self._folder.resolve()):
+            path, offset = (self._path.parent / location).resolve(), int(entries.get("offset") or 0)
+            if not any(map(path.is_relative_to, (self._path.parent.resolve(), self._path.resolve().parent))):
                 raise ModelError(f"its data file {location!r} is, or links to, one outside the model's folder")
             require(path.is_file(), f"its data file {location!r} is missing; keep it beside the model")
             if (path, offset, length) not in self._spans:

@@ -36,6 +36,12 @@ def _decoded(reference: Any, allowance: Iterator[int], depth: int) -> Any:
     return reference.Value
 
 
+def keywords(options: bytes) -> dict[str, Any]:
+    """A user's operator's options as keyword arguments: the entries of a FlexBuffers map, or else the bytes."""
+    attributes = flexbuffer_map(options)
+    return {"options": options} if attributes is None else attributes
+
+
 class Attributes:
     """A known operator's map of options. One that is not in `known` is an error."""
 

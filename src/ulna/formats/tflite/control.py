@@ -1,4 +1,4 @@
-"""IF and WHILE. The variables that their subgraphs use travel as trailing arguments and results."""
+"""Operators that call subgraphs. The variables that their subgraphs use travel as trailing arguments and results."""
 
 from __future__ import annotations
 
@@ -55,6 +55,19 @@ class Body:
                 raise UnsupportedError(f"{layer.kind}, whose size depends on the data, is not supported in a subgraph")
         require(all(key in tensors for key in self.outputs), "nothing writes one of a subgraph's outputs")
         return [tensors[key] for key in (*self.outputs, *state)]
+
+
+@record
+class Composite:
+    """A named operator that comes with a subgraph of ordinary ones, which takes its place."""
+
+    body: Body
+    state: tuple[Key, ...]
+    storages: tuple[Storage, ...]
+
+    def lower(self, b: Builder, inputs: Sequence[Value | None]) -> Sequence[Value]:
+        require(len(self.body.outputs) == len(self.storages), "its subgraph has the wrong number of outputs")
+        return _declared(b, self.body.call(b, b, _given(inputs, 0), self.state), self.storages)
 
 
 @record

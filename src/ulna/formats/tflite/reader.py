@@ -13,8 +13,8 @@ from ulna.ops import Blueprint, CustomOp, ImportedModel, Port
 from ulna.ops.names import Names
 
 
-def read(data: bytes, *, folder: Path | None = None, custom_ops: Mapping[str, CustomOp] = {}) -> ImportedModel:
-    """The model in `data`. Its weights are views of those bytes, and nothing is read from `folder`."""
+def read(data: bytes, *, path: Path | None = None, custom_ops: Mapping[str, CustomOp] = {}) -> ImportedModel:
+    """The model in `data`. Its weights are views of those bytes."""
     if data[4:8] != b"TFL3":
         raise ModelError("this is not a TFLite file: it lacks the identifier TFL3")
     model = schema.Model.root(data)

@@ -37,6 +37,9 @@ _TYPE_NAMES = """
 """
 TENSOR_TYPES = dict(enumerate(_TYPE_NAMES.split()))
 
+COMPOSITE_OPTIONS = 21
+"""The number of `StableHLOCompositeOptions` in the `BuiltinOptions2` union."""
+
 
 class QuantizationParameters(Table):
     scale = array(2, "f")
@@ -95,6 +98,12 @@ class Operator(Table):
     intermediates = numbers(8)
     large_custom_options_offset = integer(9, "Q")
     large_custom_options_size = integer(10, "Q")
+    builtin_options_2_type = integer(11, "B")
+    builtin_options_2 = table(12, Table)
+
+
+class StableHLOCompositeOptions(Table):
+    decomposition_subgraph_index = integer(1)
 
 
 class SubGraph(Table):

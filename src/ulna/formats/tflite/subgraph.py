@@ -9,21 +9,24 @@ from typing import NoReturn, TypeAlias, TypeVar
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.tflite import options as o
 from ulna.formats.tflite import schema
-from ulna.formats.tflite.control import Body, Branch, Loop
+from ulna.formats.tflite.attributes import keywords
+from ulna.formats.tflite.control import Body, Branch, Composite, Loop
 from ulna.formats.tflite.list_writes import with_list_writes
 from ulna.formats.tflite.operators import BUILTIN, CUSTOM, Operator, Use
 from ulna.formats.tflite.operators.operands import as_declared
+from ulna.formats.tflite.refusals import refusal
 from ulna.formats.tflite.tensors import Buffers, Tensor, item
-from ulna.formats.tflite.unknown import UserOperator, keywords, refusal
 from ulna.ir import Storage, Value
 from ulna.limits import MAX_NESTING, MAX_NODES
 from ulna.ops import Builder, CustomOp, Key, Layer, Lowering, ValueNeeded
 from ulna.ops.checks import require
+from ulna.ops.custom import CustomCall
 from ulna.ops.names import Names
 
 AnyOptions = TypeVar("AnyOptions", bound=o.Options)
 Handles: TypeAlias = tuple[Key | None, ...]
 """For each of a list of tensors, the variable that it is a handle to."""
+Caller: TypeAlias = Callable[..., Composite | Branch | Loop]
 Parts: TypeAlias = tuple[Iterable[Key | None], Iterable[Key], Lowering]
 """A layer's inputs, outputs and lowering."""
 
@@ -178,9 +181,9 @@ class Subgraph:
         self._source.state.setdefault(self.key(index), first)
 
     def _supplied(self, table: schema.Operator, kind: str) -> Parts:
-        function, outputs = self._source.custom_ops[kind], [*map(self.tensor, table.outputs)]
-        operator = UserOperator(kind, function, keywords(self._custom_options(table)), outputs)
-        return self._inputs(table.inputs), self._outputs(table.outputs), operator.lower
+        results = [self.tensor(index).declared for index in table.outputs]
+        call = CustomCall(kind, self._source.custom_ops[kind], keywords(self._custom_options(table)), results)
+        return self._inputs(table.inputs), self._outputs(table.outputs), call
 
     def _custom_options(self, table: schema.Operator) -> bytes:
         if table.large_custom_options_offset > 1:
@@ -219,17 +222,25 @@ class Subgraph:
         p = _options(table, o.WhileOptions)
         return self._call(Loop, table, table.inputs, p.cond_subgraph_index, p.body_subgraph_index)
 
-    def _call(self, kind: type[Branch | Loop], table: schema.Operator, arguments: Sequence[int], *called: int) -> Parts:
-        first, second = (self._source.subgraph(index, self._handles_of(arguments)) for index in called)
-        expected = first.output_handles if kind is Branch else self._handles_of(arguments)
-        if any((*expected, *second.output_handles)) and expected != second.output_handles:
+    def composite(self, table: schema.Operator) -> Parts:
+        options = table.builtin_options_2
+        if options is None or table.builtin_options_2_type != schema.COMPOSITE_OPTIONS:
+            raise ModelError("it names no subgraph")
+        index = options.viewed_as(schema.StableHLOCompositeOptions).decomposition_subgraph_index
+        return self._call(Composite, table, table.inputs, index)
+
+    def _call(self, kind: Caller, table: schema.Operator, arguments: Sequence[int], *indices: int) -> Parts:
+        called = [self._source.subgraph(index, self._handles_of(arguments)) for index in indices]
+        given = called[-1].output_handles
+        expected = self._handles_of(arguments) if kind is Loop else called[0].output_handles
+        if any((*expected, *given)) and expected != given:
             raise UnsupportedError("a choice among variables while the model runs is not supported")
         self._handles.update((i, key) for i, key in zip(table.outputs, expected, strict=False) if key)
-        state = dict.fromkeys((*first.body.state, *second.body.state))
+        state = dict.fromkeys(key for graph in called for key in graph.body.state)
         self._source.count(len(state) // 64)
         self._state.update(state)
         outputs = self._data(table.outputs)
-        call = kind(first.body, second.body, tuple(state), tuple(self.tensor(i).storage for i in outputs))
+        call = kind(*(graph.body for graph in called), tuple(state), tuple(self.tensor(i).storage for i in outputs))
         return [*self._inputs(self._data(table.inputs)), *state], [*self._outputs(outputs), *state], call.lower
 
 
@@ -240,6 +251,7 @@ STRUCTURAL: dict[str, Callable[[Subgraph, schema.Operator], Parts | None]] = {
     "CALL_ONCE": Subgraph.call_once,
     "IF": Subgraph.branch,
     "WHILE": Subgraph.loop,
+    "STABLEHLO_COMPOSITE": Subgraph.composite,
 }
 """The operators that concern subgraphs and variables, rather than tensors alone."""
 

@@ -13,8 +13,9 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.sub_byte import unpack
 from ulna.formats.tflite import schema
 from ulna.formats.tflite.sparse import densify
-from ulna.ir import Array, DType, Quantization, Storage, TensorSpec, TensorType, Value, dtype_named
+from ulna.ir import UNKNOWN, Array, DType, Quantization, Storage, TensorSpec, TensorType, Value, dtype_named
 from ulna.ops import constant
+from ulna.ops.custom import Declared
 
 T = TypeVar("T")
 
@@ -90,9 +91,10 @@ class Tensor:
         return bool(self._bytes.size or table.sparsity or table.external_buffer) and not table.is_variable
 
     @property
-    def is_shapeless(self) -> bool:
-        """Whether the file says nothing of the shape. In older files a scalar looks the same."""
-        return not self.shape and not self.table.has_rank
+    def declared(self) -> Declared:
+        """In older files a scalar looks the same as a tensor with no stored shape."""
+        shape = tuple(UNKNOWN if n is None else n for n in self.extents)
+        return Declared(shape if shape or self.table.has_rank else None, self.storage)
 
     @property
     def extents(self) -> tuple[int | None, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ulna.ir import INT64, UNKNOWN, Array, DType, Storage, TensorType, Value
-from ulna.ops import Builder, Host, positive_axis
+from ulna.ops import Builder, positive_axis
 from ulna.ops.checks import broadcast, require
 
 
@@ -25,13 +25,13 @@ def top_k(
 
     shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
     results = TensorType(shape, x.storage), TensorType(shape, Storage(index_type))
-    return b.apply_all(Host("TopK", compute, results), [x])
+    return b.host("TopK", compute, [x], results)
 
 
 def nonzero(b: Builder, x: Value) -> Value:
     """The coordinates of the elements that are not zero: `[count, rank]`."""
     result = TensorType((UNKNOWN, x.rank), Storage(INT64))
-    return b.apply(Host("NonZero", lambda array: [np.argwhere(array)], (result,)), x)
+    return b.host("NonZero", lambda array: [np.argwhere(array)], [x], [result])[0]
 
 
 def unique_in_order(b: Builder, x: Value, index_type: DType) -> Sequence[Value]:
@@ -43,7 +43,7 @@ def unique_in_order(b: Builder, x: Value, index_type: DType) -> Sequence[Value]:
         return array[np.sort(firsts)], np.argsort(np.argsort(firsts))[places]
 
     results = TensorType((UNKNOWN,), x.storage), TensorType(x.shape, Storage(index_type))
-    return b.apply_all(Host("Unique", compute, results), [x])
+    return b.host("Unique", compute, [x], results)
 
 
 def real_fft(b: Builder, x: Value, lengths: Sequence[int]) -> Value:
@@ -54,17 +54,17 @@ def real_fft(b: Builder, x: Value, lengths: Sequence[int]) -> Value:
     axes = [axis for axis in range(-count, 0) if axis == -1 or (x.shape[axis], lengths[axis]) != (1, 1)]
     sizes = [lengths[axis] for axis in axes]
     result = TensorType((*x.shape[:-count], *lengths[:-1], lengths[-1] // 2 + 1), Storage(np.dtype(np.complex64)))
-    return b.apply(Host("FFT", lambda array: [np.fft.rfftn(array, sizes, axes)], (result,)), x)
+    return b.host("FFT", lambda array: [np.fft.rfftn(array, sizes, axes)], [x], [result])[0]
 
 
 def complex_part(b: Builder, function: Callable[[Array], Array], x: Value) -> Value:
     """A real function of a complex tensor: `numpy.real`, `numpy.imag` or `numpy.abs`."""
     require(x.dtype.kind == "c", f"the operand must be complex, not {x.dtype}")
     result = TensorType(x.shape, Storage(np.finfo(x.dtype).dtype))
-    return b.apply(Host(function.__name__, lambda array: [function(array)], (result,)), x)
+    return b.host(function.__name__, lambda array: [function(array)], [x], [result])[0]
 
 
 def complex_arithmetic(b: Builder, function: np.ufunc, x: Value, y: Value) -> Value:
     require(x.dtype == y.dtype, f"operands have different types: {x.dtype}, {y.dtype}")
     result = TensorType(broadcast(x.shape, y.shape), x.storage)
-    return b.apply(Host(function.__name__, lambda *arrays: [function(*arrays)], (result,)), x, y)
+    return b.host(function.__name__, lambda *arrays: [function(*arrays)], [x, y], [result])[0]

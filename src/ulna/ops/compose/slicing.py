@@ -21,6 +21,8 @@ class Masks:
     ellipsis: int = 0
     new_axis: int = 0
     shrink: int = 0
+    ends_are_lengths: bool = False
+    """Whether each end counts from where its range starts."""
 
     def reads_bounds(self, entry: int) -> bool:
         """Whether the result's shape depends on the entry's begin or end."""
@@ -55,6 +57,8 @@ def strided_slice(
             ranges.append(range(x.shape[axis])[index:][:1])
         else:
             bounds: tuple[Any, Any] = None if masks.begin >> i & 1 else first, None if masks.end >> i & 1 else end[i]
+            if masks.ends_are_lengths and bounds[1] is not None:
+                bounds = bounds[0], slice(*bounds, strides[i]).indices(x.shape[axis])[0] + end[i]
             ranges.append(range(x.shape[axis])[slice(*bounds, strides[i])])
             shape.append(len(ranges[-1]))
     rest = x.shape[len(ranges) :]

@@ -142,6 +142,20 @@ def elu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     return b.map("elu", x, alpha)
 
 
+@operator("Celu", wide=True)
+def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+    """ONNX's function body gives a scalar an axis."""
+    return b.select(b.map("less", x, 0), b.mul(b.map("elu", b.div(x, alpha), 1), alpha), x)
+
+
+@operator("Shrink", wide=True)
+def shrink(b: Builder, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    """For integers ONNX's function body truncates the attributes, where its formula truncates the result."""
+    real = x if is_float(x.storage.real_dtype) else b.cast(x, "float64")
+    above = b.select(b.map("greater", real, lambd), b.sub(real, bias), 0)
+    return like(b, b.select(b.map("less", real, -lambd), b.add(real, bias), above), x)
+
+
 @operator("HardSigmoid", wide=True)
 def hard_sigmoid(b: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return b.clamp(b.add(b.mul(x, alpha), beta), 0, 1)

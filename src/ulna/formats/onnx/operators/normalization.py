@@ -22,7 +22,7 @@ def batch_normalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    spatial: Literal[1] = 1,
+    spatial: bool = True,
     training_mode: bool = False,
     outputs: int,
 ) -> Value:
@@ -32,8 +32,9 @@ def batch_normalization(
     scale, bias, mean, variance = (like(b, parameter, wide) for parameter in (scale, bias, mean, variance))
     factor = b.div(scale, b.map("sqrt", b.add(variance, epsilon)))
     offset = b.sub(bias, b.mul(mean, factor))
-    y = b.add(b.mul(wide, per_channel(b, factor, wide)), per_channel(b, offset, wide))
-    return like(b, b.reshape(y, x.shape), x)
+    if spatial or factor.shape != wide.shape[1:]:  # else each element has statistics of its own
+        factor, offset = per_channel(b, factor, wide), per_channel(b, offset, wide)
+    return like(b, b.reshape(b.add(b.mul(wide, factor), offset), x.shape), x)
 
 
 @operator("LayerNormalization")

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ulna.errors import ModelError, RunError
-from ulna.ir import FLOAT32, INT64, UNKNOWN, Array, Shape, Storage, TensorType, Value, is_float
-from ulna.ops import Builder, Host, constant
+from ulna.ir import FLOAT32, INT64, Array, Shape, Storage, TensorType, Value, is_float
+from ulna.ops import Builder
 
 _MAX_LIST = 200_000
 
@@ -89,6 +89,4 @@ def on_host(
         except (ArithmeticError, LookupError, ValueError) as error:
             raise RunError(f"{label} can't work on these values: {error}") from None
 
-    if any(UNKNOWN in kind.shape for kind in types) and all(x.constant for x in operands):
-        return [constant(y) for y in checked(*(x.data for x in operands))]
-    return b.apply_all(Host(label, checked, types), operands)
+    return b.host(label, checked, operands, types)

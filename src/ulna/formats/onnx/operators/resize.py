@@ -39,6 +39,8 @@ _COORDINATES: dict[Transformation, Coordinates] = {
     "align_corners": "align_corners",
     "asymmetric": "asymmetric",
 }
+_NUDGE = 2.0**-12
+"""Interpolated integers are truncated, as in ONNX Runtime. This keeps a whole number that was computed a hair short."""
 
 
 class _Axis(NamedTuple):
@@ -72,13 +74,13 @@ class _Resampler:
         shape = tuple(extents.get(index, n) for index, n in enumerate(x.shape))
         if not math.prod(shape):
             return b.full(shape, 0, x.storage.real_dtype)
-        y = x
         if self.mode != "nearest" and not is_float(x.storage.real_dtype):
-            y = b.cast(x, FLOAT32)
+            y = self.resample(b, b.cast(x, FLOAT32 if x.dtype.itemsize == 1 else "float64"), axes)
+            return like(b, b.map("round", y) if self.antialias else b.add(y, b.mul(b.map("sign", y), _NUDGE)), x)
         if all(map(self._suits_core, axes)) and self.transformation in _COORDINATES:
             method = _METHODS[self.rounding] if self.mode == "nearest" else "linear"
-            return like(b, b.apply(Resize(shape, method, _COORDINATES[self.transformation]), y) if axes else y, x)
-        y, masks = y if self.mode == "nearest" else widened(b, y), []
+            return b.apply(Resize(shape, method, _COORDINATES[self.transformation]), x) if axes else x
+        y, masks = x if self.mode == "nearest" else widened(b, x), []
         for axis in sorted(axes, key=lambda axis: axis.new - axis.old):
             check_size(axis.new)
             sources, trailing = self._sources(axis), [1] * (x.rank - axis.place - 1)
@@ -87,7 +89,7 @@ class _Resampler:
                 masks.append(((sources < 0) | (sources > axis.old - 1)).reshape(-1, *trailing))
         for mask in masks:
             y = b.select(constant(mask), like(b, constant(self.outside), y), y)
-        return like(b, b.map("round", y) if y.dtype != x.dtype and self.antialias and x.dtype.kind in "iu" else y, x)
+        return like(b, y, x)
 
     def _suits_core(self, axis: _Axis) -> bool:
         filtered = self.mode == "cubic" or (self.antialias and axis.new < axis.old)

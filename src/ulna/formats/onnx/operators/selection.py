@@ -38,7 +38,7 @@ def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None)
     x, along, shape = _unsized_along(b, x, axis)
 
     def chosen(x: Array, condition: Array) -> list[Array]:
-        return [x.compress(condition[: x.shape[along]], along)]
+        return [x.compress(condition.ravel()[: x.shape[along]], along)]
 
     return on_host(b, "Compress", chosen, [x, condition], [(shape, x.storage.real_dtype)])
 

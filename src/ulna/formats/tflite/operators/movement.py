@@ -142,13 +142,10 @@ def strided_slice(
 ) -> Value:
     p, steps = use.options, integers(b, strides)
     require(len(steps) <= 32 and begin.type.size == len(steps), "a slice's begin and strides don't fit")
-    masks = slicing.Masks(p.begin_mask, p.end_mask, p.ellipsis_mask, p.new_axis_mask, p.shrink_axis_mask)
+    masks = slicing.Masks(p.begin_mask, p.end_mask, p.ellipsis_mask, p.new_axis_mask, p.shrink_axis_mask, p.offset)
     if not begin.constant and not any(map(masks.reads_bounds, range(len(steps)))):
         return slicing.strided_slice(b, x, slicing.elements(b, begin), [0] * len(steps), steps, masks)
-    firsts, ends = integers(b, begin), integers(b, end, len(steps))
-    if p.offset:
-        ends = [first + length for first, length in zip(firsts, ends, strict=True)]
-    return slicing.strided_slice(b, x, firsts, ends, steps, masks)
+    return slicing.strided_slice(b, x, integers(b, begin), integers(b, end, len(steps)), steps, masks)
 
 
 @operator("PAD PADV2")

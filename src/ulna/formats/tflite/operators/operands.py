@@ -18,8 +18,6 @@ def rounded(b: Builder, y: Value, storage: Storage) -> Value:
         return y
     if is_float(y.storage.real_dtype) and storage.real_dtype.kind in "iub":
         raise ModelError(f"its result is real, but the {storage.dtype} tensor that holds it has no scale")
-    if y.dtype.kind == "c" and storage.dtype.kind != "c":
-        raise ModelError(f"its result is complex, but the tensor that holds it is {storage.dtype}")
     return b.convert(y, storage)
 
 

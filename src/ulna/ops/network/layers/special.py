@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
-import numpy as np
-
-from ulna.errors import RunError, UnsupportedError
-from ulna.ir import BOOL, FLOAT32, INT32, Array, TensorType, Value
-from ulna.ops import Builder, CustomOp, Host, constant
+from ulna.errors import UnsupportedError
+from ulna.ir import BOOL, FLOAT32, INT32, TensorType, Value
+from ulna.ops import Builder, CustomOp, constant
 from ulna.ops.checks import require
 from ulna.ops.compose.detection import DetectionOptions, detect
+from ulna.ops.custom import CustomCall, Declared
 from ulna.ops.network.descriptor import Descriptor, Moving, Slot
 from ulna.ops.network.layers.movement import known_integers
 
@@ -115,14 +114,7 @@ class StandIn(Descriptor):
         return replace(self, results=tuple(TensorType(*pair) for pair in declared))
 
     def lower(self, b: Builder, *inputs: Value) -> Sequence[Value]:
-        if (function := self.function) is None:
+        if self.function is None:
             raise UnsupportedError("it stands for an unknown operator; pass custom_ops={its name: function}")
-
-        def compute(*arrays: Array) -> Sequence[Array]:
-            returned = function(*arrays)
-            results = returned if isinstance(returned, tuple | list) else [np.asarray(returned)]
-            if len(results) != len(self.results):
-                raise RunError(f"the function returned {len(results)} arrays, not {len(self.results)}")
-            return results
-
-        return b.apply_all(Host("StandIn", compute, self.results), inputs)
+        results = [Declared(kind.shape, kind.storage) for kind in self.results]
+        return CustomCall("StandIn", self.function, {}, results)(b, inputs)

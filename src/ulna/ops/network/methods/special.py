@@ -8,9 +8,9 @@ from typing import Unpack
 from numpy.typing import DTypeLike
 
 from ulna.ir import TensorType
-from ulna.ops.blueprint import CustomOp
 from ulna.ops.checks import require
 from ulna.ops.compose.detection import DetectionOptions
+from ulna.ops.custom import CustomOp
 from ulna.ops.network import layers
 from ulna.ops.network.arguments import integers
 from ulna.ops.network.assembly import Assembly, Operand, Options, Scaling, Tensor, storage_of
