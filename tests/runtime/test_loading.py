@@ -70,6 +70,9 @@ def test_the_format_is_told_by_content(tmp_path):
         {"shapes": [2, 3]},
         {"shapes": np.ones((2, 2), int)},
         {"keep": True},
+        {"keep": [["sum"]]},
+        {"cpus": [[0]]},
+        {"backend_paths": [None]},
         {"backends": 3},
         {"backend_paths": 3},
         {"backend_options": {"CpuAcc": 3}},
@@ -99,13 +102,11 @@ def test_a_pickle_carries_the_model_and_its_options(tmp_path, backend):
     np.testing.assert_array_equal(copy.run(x)[0], model.run(x)[0])
 
 
-def test_an_onnx_file_that_changed_is_not_pickled_in_place_of_the_model(tmp_path):
+def test_a_pickle_holds_the_model_as_it_was_loaded(tmp_path):
     onnx.save(onnx.parser.parse_model(ONNX_TEXT), path := tmp_path / "m.onnx")
     model = ulna.load(path, backends=["CpuRef"])
-    assert pickle.loads(pickle.dumps(model)).run([1, 2])[0].tolist() == [-1, -2]
     onnx.save(onnx.parser.parse_model(ONNX_TEXT.replace("Neg", "Relu")), path)
-    with pytest.raises(ulna.Error, match="has changed"):
-        pickle.dumps(model)
+    assert pickle.loads(pickle.dumps(model)).run([1, 2])[0].tolist() == [-1, -2]
 
 
 def test_closing_releases_large_weights_at_once(backend):

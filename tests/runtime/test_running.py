@@ -130,9 +130,24 @@ def test_outputs_are_the_callers_own(backend):
 @pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, misaligned])
 @pytest.mark.parametrize("wrap", [np.asarray, memoryview])
 def test_out_is_written(model, form, wrap):
-    buffers = [form(np.zeros_like(A)) for _ in range(2)]
-    assert_right(model.run(A, B, out=list(map(wrap, buffers))))
-    assert_right(buffers)
+    for _ in range(2):  # the second run may take a shortcut
+        buffers = [form(np.zeros_like(A)) for _ in range(2)]
+        assert_right(model.run(A, B, out=list(map(wrap, buffers))))
+        assert_right(buffers)
+
+
+def test_later_runs_check_as_much_as_the_first(model):
+    a, spare = A.copy(), np.zeros_like(A)
+    for _ in range(2):
+        assert_right(model.run({"b": B, "a": A}))
+    assert_right(model.run(a, B, out=[spare, a]))
+    for out, message in [([spare, spare], "overlaps"), ([spare], "2 output"), ([spare, np.zeros((2, 3))], "float32")]:
+        with pytest.raises(ulna.InputError, match=message):
+            model.run(A, B, out=out)
+    with pytest.raises(ulna.InputError, match="4 were given"):
+        model.run(A, B, a, spare)
+    with pytest.raises(ulna.Error, match="no signature named 'x'"):
+        model.signatures["x"]
 
 
 def test_out_may_be_named_raw_or_an_input(model):
@@ -159,6 +174,11 @@ def test_bound_buffers_are_read_on_each_run(model):
     assert_right(out)
     with pytest.raises(ulna.InputError, match="can't be bound"):
         model.bind(A.astype(np.float64), B)
+    with pytest.raises(TypeError):  # it would go unchecked
+        binding.inputs[0] = A.astype(np.int32)
+    model.close()
+    with pytest.raises(ulna.Error, match="closed"):
+        binding.run()
 
 
 def test_kept_tensors_follow_the_outputs(backend):

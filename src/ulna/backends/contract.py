@@ -88,8 +88,8 @@ class Executable(ABC):
     def shortcut(self, result_type: type[tuple[Array, ...]]) -> Shortcut | None:
         """A function of the inputs that checks them itself, if the backend has one.
 
-        It takes one object of any kind for each input, and returns a `result_type` of fresh outputs,
-        or `None` if `run` is needed.
+        It takes one object of any kind for each input, and returns a `result_type` of the outputs, or `None` if `run`
+        is needed. The outputs are fresh, unless an array for each follows the inputs. Those overlap no other.
         """
         return None
 

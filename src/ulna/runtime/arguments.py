@@ -12,7 +12,7 @@ from ulna.limits import MAX_TENSOR_BYTES
 
 def in_order(given: Sequence[Any], specs: Sequence[TensorSpec], what: str = "input") -> Sequence[Any]:
     """One item for each spec, from items in order or from one mapping by name."""
-    if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(named := given[0], dict | Mapping):
+    if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(named := given[0], (dict, Mapping)):
         if len(named) == len(specs):
             try:
                 return [named[spec.name] for spec in specs]
@@ -123,14 +123,14 @@ def check_output_shapes(out: Sequence[Array], shapes: Sequence[Shape], names: Se
             raise InputError(f"the buffer for output {name!r} must have shape {shape_text(shape)}, not {wrong}")
 
 
-def usable_in_place(out: Sequence[Array], inputs: Sequence[Array]) -> bool:
-    """Whether a backend may write straight into `out`."""
+def usable_in_place(out: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    """Whether all are arrays, and a backend may write straight into `out`."""
     others = list(inputs)
     for buffer in out:
-        if not buffer.flags.carray:
+        if type(buffer) is not np.ndarray or not buffer.flags.carray:
             return False
         for other in others:
-            if np.may_share_memory(buffer, other):
+            if type(other) is not np.ndarray or np.may_share_memory(buffer, other):
                 return False
         others.append(buffer)
     return True

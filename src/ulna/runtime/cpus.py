@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
+from ulna import checks
 from ulna.errors import OptionError
 
 MAX_THREADS = 1024
@@ -55,11 +54,10 @@ def budget() -> int:
 
 def choose(threads: int | None, cpus: Iterable[int] | None) -> tuple[int, tuple[int, ...] | None]:
     """The thread count, and the CPUs to pin workers to if there is reason to."""
-    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MAX_THREADS):
-        raise OptionError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    threads, usable = int(threads or 0), allowed()
+    threads, usable = 0 if threads is None else checks.whole(threads, "threads", 1, MAX_THREADS), allowed()
     if cpus is not None:
-        pinned = tuple(dict.fromkeys(cpus)) if isinstance(cpus, Iterable) else ()
+        listed = checks.instance(cpus, Iterable, "cpus", "a list of CPUs' numbers")
+        pinned = tuple(dict.fromkeys(checks.whole(cpu, "each of cpus") for cpu in listed))
         if not pinned or not set(pinned) <= set(usable):
             raise OptionError(f"cpus must list some of the CPUs that this process may use, {list(usable)}, not {cpus}")
         return threads or min(len(pinned), quota()), pinned

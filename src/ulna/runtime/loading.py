@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
-import numpy as np
-
+from ulna import checks
 from ulna.backends import registry
 from ulna.backends.contract import Backend, Options, Precision
 from ulna.errors import ModelError, OptionError
@@ -68,54 +67,35 @@ def load(
     """
     cpus = list(cpus) if isinstance(cpus, Iterator) else cpus
     arguments = {name: value for name, value in locals().items() if name != "source"}
-    if precision not in get_args(Precision):
-        raise OptionError(f"precision must be one of {list(get_args(Precision))}, not {precision!r}")
-    if not isinstance(max_iterations, int | np.integer) or not 0 <= max_iterations < 2**63:
-        raise OptionError(f"max_iterations must be a whole number from 0, not {max_iterations!r}")
-    wanted = DEFAULT_BACKENDS if backends is None else _listed(backends, "backends=")
+    checks.one_of(precision, get_args(Precision), "precision")
+    iterations = checks.whole(max_iterations, "max_iterations")
+    wanted = DEFAULT_BACKENDS if backends is None else checks.listed(backends, str | type, "backends", "names")
     if not wanted:
         raise OptionError(f"backends= is empty; the default is {list(DEFAULT_BACKENDS)}")
-    own_options = _mapping(backend_options, "backend_options=")
-    own_options = {name: _mapping(own, f"the options for {name}") for name, own in own_options.items()}
-    for name, function in {
-        "debug": debug or print,
-        "allocator": allocator,
-        **_mapping(custom_ops, "custom_ops="),
-    }.items():
-        if not callable(function):
-            raise OptionError(f"what was given for {name} must be a function, not {function!r}")
+    folders = checks.listed(backend_paths, str | os.PathLike, "backend_paths", "a list of folders")
+    own_options = checks.by_name(backend_options, "backend_options")
+    own_options = {name: checks.by_name(own, f"the options for {name}") for name, own in own_options.items()}
+    kept = keep if keep is None or isinstance(keep, str) else checks.listed(keep, str, "keep", "names, or 'all'")
+    checks.instance(debug, checks.Function | None, "debug", "a function")
+    for name, function in [("allocator", allocator), *checks.by_name(custom_ops, "custom_ops").items()]:
+        checks.instance(function, checks.Function, f"what was given for {name}", "a function")
     find_strategy(memory_strategy)
     memory = allocator if allocator is allocate else checked_allocator(allocator)
-    options = Options(*choose_cpus(threads, cpus), precision, int(max_iterations), memory_strategy, memory)
+    options = Options(*choose_cpus(threads, cpus), precision, iterations, memory_strategy, memory)
 
     engine = Engine(options)
     with engine.phase("read"):
         origin = _opened(source)
         imported = _imported(origin, custom_ops)
-    kept = keep if keep is None or isinstance(keep, str) else _listed(keep, "keep=")
     main, others = _planners(engine, imported, {} if shapes is None else shapes, kept, watch=debug is not None)
     try:
         with engine.phase("start backends"):
-            engine.start(wanted, registry.in_folders(_listed(backend_paths, "backend_paths=")), own_options)
+            engine.start(wanted, registry.in_folders(folders), own_options)
         main.prepare()
     except BaseException:
         engine.close()
         raise
     return Model(imported, main, others, debug, partial(load, origin, **arguments))
-
-
-def _listed(items: Any, option: str) -> Sequence[Any]:
-    if isinstance(items, str | os.PathLike | type):
-        return [items]
-    if not isinstance(items, Iterable):
-        raise OptionError(f"{option} must be a name or a list of names, not {items!r}")
-    return list(items)
-
-
-def _mapping(items: Any, option: str) -> Mapping[str, Any]:
-    if not isinstance(items, Mapping | None):
-        raise OptionError(f"{option} must be a dict by name, not {items!r}")
-    return items or {}
 
 
 def _opened(source: Any) -> ModelFile | Network | ImportedModel:

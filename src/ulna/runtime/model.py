@@ -11,8 +11,14 @@ from ulna.backends.contract import Options
 from ulna.errors import Error
 from ulna.ops import ImportedModel
 from ulna.runtime.planner import Planner
+from ulna.runtime.result import UnknownNameError
 from ulna.runtime.signature import DebugCallback, Signature
 from ulna.runtime.workspace import Workspace
+
+
+class _Signatures(dict[str, Signature]):
+    def __missing__(self, name: str) -> Signature:
+        raise UnknownNameError(f"there is no signature named {name!r}; the signatures are {list(self)}")
 
 
 class Context(Signature):
@@ -25,7 +31,7 @@ class Context(Signature):
         workspace = Workspace(blueprints, own_memory, main.engine.options.threads)
         super().__init__(main, workspace, debug)
         self.signatures: Mapping[str, Signature] = MappingProxyType(
-            {name: Signature(planner, workspace, debug) for name, planner in others.items()}
+            _Signatures({name: Signature(planner, workspace, debug) for name, planner in others.items()})
         )
 
     def reset(self) -> None:
@@ -111,7 +117,7 @@ class Model(Context):
     def __reduce__(self) -> tuple[Any, ...]:
         self._planner.engine.check_open()
         self._workspace.wait_for_turn()
-        return self._reload, (), {"state": dict(self._workspace.state)}
+        return self._reload, (), {"state": self._workspace.state}
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
         self._workspace.state = saved["state"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
+from functools import cached_property
 
 from ulna.backends.contract import Shortcut
 from ulna.ir import UNKNOWN, Value
@@ -28,6 +29,13 @@ class Program:
         self.chain = chain
         self.executable = chain.direct
         self.shortcut: Shortcut | None = self.executable.shortcut(result_type)
+
+    @cached_property
+    def tuple_shortcut(self) -> Shortcut:
+        """For results that end with state, and so must be cut in two."""
+        shortcut = self.executable.shortcut(tuple)
+        assert shortcut
+        return shortcut
 
 
 class Plan:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias, get_args
 
-from ulna.errors import Error, OptionError
+from ulna import checks
+from ulna.errors import Error
 from ulna.runtime.forking import watch
 from ulna.runtime.result import Result
 
@@ -46,8 +47,7 @@ class JobQueue:
         self._last_ticket: Future[None] | None = None
 
     def submit(self, work: Callable[[], Result], priority: Priority) -> Job:
-        if priority not in PRIORITIES:
-            raise OptionError(f"priority must be one of {list(PRIORITIES)}, not {priority!r}")
+        checks.one_of(priority, PRIORITIES, "priority")
         job = Job()
         with self._lock:
             try:

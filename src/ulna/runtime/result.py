@@ -10,7 +10,7 @@ from ulna.errors import Error
 from ulna.ir import Array
 
 
-class UnknownOutputError(Error, KeyError):
+class UnknownNameError(Error, KeyError):
     __str__ = Error.__str__
 
 
@@ -21,12 +21,13 @@ class Result(tuple[Array, ...]):
     """
 
     __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]  # from Python 3.14, one that native code made would hash as 0
     names: ClassVar[tuple[str, ...]] = ()
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             if key not in self.names:
-                raise UnknownOutputError(f"there is no output named {key!r}; the outputs are {list(self.names)}")
+                raise UnknownNameError(f"there is no output named {key!r}; the outputs are {list(self.names)}")
             key = self.names.index(key)
         return tuple.__getitem__(self, key)
 

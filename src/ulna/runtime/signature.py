@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
+from ulna import checks
 from ulna.backends.contract import MemoryUse
 from ulna.errors import Error, InputError, OptionError, RunError
 from ulna.ir import Array, TensorSpec, Value
@@ -35,15 +34,21 @@ def _no_shortcut(*inputs: object) -> None:
     return None
 
 
+def _out_of_memory(error: MemoryError) -> RunError:
+    return RunError(f"there is not enough memory for this run: {error}")
+
+
 class Signature:
     """A function from input arrays to output arrays. Any number of threads may run it at once."""
 
     def __init__(self, planner: Planner, workspace: Workspace, debug: DebugCallback | None) -> None:
         self._planner, self._workspace, self._debug = planner, workspace, debug
         self._arity = len(planner.inputs)
-        self._state_keys = tuple(planner.blueprint.state)
-        self._plain = not self._state_keys and not planner.watched
+        self._places = workspace.places(planner.blueprint)
+        """Where this entry point's state lies in the workspace's."""
+        self._plain = not self._places and not planner.watched
         self._shortcut: Callable[..., Any] = _no_shortcut
+        """Runs the latest plan if the arguments are exactly what that takes."""
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -79,9 +84,14 @@ class Signature:
                 result = self._shortcut(*inputs)
                 if result is not None:
                     return result
-            return self._run(self._arrays(inputs), self._buffers(out))
+            ordered = arguments.in_order(inputs, self._planner.inputs)
+            if out is None:
+                result = None if ordered is inputs else self._shortcut(*ordered)
+            else:
+                result = self._shortcut(*ordered, *out) if self._writes_directly(ordered, out) else None
+            return self._run(self._arrays(ordered), self._buffers(out)) if result is None else result
         except MemoryError as error:
-            raise RunError(f"there is not enough memory for this run: {error}") from None
+            raise _out_of_memory(error) from None
 
     def submit(
         self,
@@ -92,9 +102,8 @@ class Signature:
     ) -> Job:
         """Queue a run, on a copy of the inputs. `callback` is called with the future when that is done."""
         self._check_open()
-        if not (callback is None or callable(callback)):
-            raise OptionError(f"callback must be a function, not {callback!r}")
-        arrays = [array.copy() for array in self._arrays(inputs)]
+        checks.instance(callback, checks.Function | None, "callback", "a function")
+        arrays = [array.copy() for array in self._arrays(arguments.in_order(inputs, self.inputs))]
         for array, spec in zip(arrays, self.inputs, strict=True):
             arguments.check_shape(array.shape, spec)
         job = self._workspace.queue.submit(partial(self.run, *arrays, out=self._buffers(out)), priority)
@@ -106,10 +115,8 @@ class Signature:
         """Run `runs` times, with the very plan that `run` uses, and time each step."""
         from ulna.runtime.profiling import Profile, Run
 
-        if not isinstance(runs, int | np.integer) or runs < 1:
-            raise OptionError(f"runs must be 1 or more, and whole, not {runs!r}")
-        arrays, timed = self._arrays(inputs), []
-        for _ in range(runs):
+        arrays, timed = self._arrays(arguments.in_order(inputs, self.inputs)), []
+        for _ in range(checks.whole(runs, "runs", 1)):
             steps: list[Step] = []
             start = time.perf_counter()
             result = self._run(arrays, None, steps)
@@ -130,8 +137,12 @@ class Signature:
         return Binding(self, arrays, self._buffers(out))
 
     def _arrays(self, inputs: Sequence[Any]) -> list[Array]:
-        specs = self._planner.inputs
-        return list(map(arguments.input_array, arguments.in_order(inputs, specs), specs))
+        return list(map(arguments.input_array, inputs, self._planner.inputs))
+
+    def _writes_directly(self, inputs: Sequence[Any], out: Any) -> bool:
+        """Whether the shortcut may be given `out`."""
+        fits = self._plain and type(out) in (list, tuple) and len(out) == len(self._planner.result_type.names)
+        return fits and arguments.usable_in_place(out, inputs)
 
     def _buffers(self, out: Any) -> list[Array] | None:
         return None if out is None else arguments.output_arrays(out, self._planner.outputs)
@@ -149,11 +160,10 @@ class Signature:
         count, workspace = len(result_type.names), self._workspace
         workspace.wait_for_turn()
         with workspace.lock.held:
-            state = workspace.state
-            results = tuple(self._execute([*arrays, *[state[key] for key in self._state_keys]], None, steps))
+            results = tuple(self._execute([*arrays, *[workspace.state[i] for i in self._places]], None, steps))
             if out is not None:
                 arguments.check_output_shapes(out, [array.shape for array in results], result_type.names)
-            state.update(zip(self._state_keys, results[len(results) - len(self._state_keys) :], strict=True))
+            workspace.update(self._places, results[len(results) - len(self._places) :])
         return result_type(deliver(results[:count], out))
 
     def _execute(self, arrays: list[Array], out: list[Array] | None, steps: list[Step] | None) -> Sequence[Array]:
@@ -167,30 +177,33 @@ class Signature:
         if not planner.has_default:
             planner.latest = (plan,)
         program = self._workspace.program(plan, planner.result_type)
+        if program.shortcut and not planner.watched:
+            self._shortcut = program.shortcut if self._plain else self._with_state(program.tuple_shortcut)
         if out is not None:
             arguments.check_output_shapes(out, plan.shapes, planner.result_type.names)
             if arguments.usable_in_place(out, arrays):
                 return program.executable.run(arrays, out)
-        elif program.shortcut:
-            if not planner.watched:
-                self._shortcut = program.shortcut if self._plain else self._with_state(program.shortcut)
-            if (quick := program.shortcut(*arrays)) is not None:
-                return quick
+        elif program.shortcut and (quick := program.shortcut(*arrays)) is not None:
+            return quick
         return deliver(program.executable.run(arrays), out)
 
     def _with_state(self, shortcut: Callable[..., Any]) -> Callable[..., Result | None]:
         """`shortcut` as a function of the inputs alone, which passes and keeps the state."""
-        workspace, keys, result_type = self._workspace, self._state_keys, self._planner.result_type
+        workspace, places, result_type = self._workspace, self._places, self._planner.result_type
+        count, is_all = len(result_type.names), places == tuple(range(len(workspace.state)))
 
         def run(*inputs: object) -> Result | None:
-            workspace.wait_for_turn()
+            if workspace.has_queue:
+                workspace.wait_for_turn()
             with workspace.lock.held:
-                state = workspace.state
-                if (results := shortcut(*inputs, *map(state.__getitem__, keys))) is None:
+                state = workspace.state if is_all else map(workspace.state.__getitem__, places)
+                if (results := shortcut(*inputs, *state)) is None:
                     return None
-                arrays = tuple(results)
-                state.update(zip(keys, arrays[-len(keys) :]))  # noqa: B905
-            return result_type(arrays[: -len(keys)])
+                if is_all:
+                    workspace.state = results[count:]
+                else:
+                    workspace.update(places, results[count:])
+            return result_type(results[:count])
 
         return run
 
@@ -234,13 +247,24 @@ class Signature:
 
 
 class Binding:
-    """Input and output buffers that were checked once. Fill `inputs`, call `run`, and read the result."""
+    """Input and output buffers that were checked once. Fill `inputs` in place, call `run`, and read the result."""
 
     def __init__(self, signature: Signature, inputs: list[Array], out: list[Array] | None) -> None:
-        self._signature = signature
-        self.inputs, self.out = inputs, out
+        self._signature, self._inputs, self._out = signature, inputs, out
+        self._direct = (*inputs, *(out or ())) if out is None or signature._writes_directly(inputs, out) else None
+
+    @property
+    def inputs(self) -> tuple[Array, ...]:
+        return tuple(self._inputs)
+
+    @property
+    def out(self) -> tuple[Array, ...] | None:
+        return None if self._out is None else tuple(self._out)
 
     def run(self) -> Result:
-        if self.out is None:
-            return self._signature.run(*self.inputs)
-        return self._signature._run(self.inputs, self.out)
+        try:
+            if self._direct is not None and (result := self._signature._shortcut(*self._direct)) is not None:
+                return result
+            return self._signature._run(self._inputs, self._out)
+        except MemoryError as error:
+            raise _out_of_memory(error) from None

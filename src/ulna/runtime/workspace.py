@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ulna.ir import Array
-from ulna.ops import Blueprint, Key
+from ulna.ops import Blueprint
 from ulna.runtime.cpus import budget
 from ulna.runtime.forking import ForkSafeLock
 from ulna.runtime.plan import Plan, Program
@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 class Workspace:
     def __init__(self, blueprints: Iterable[Blueprint], own_memory: bool, threads: int) -> None:
         """`threads` is how many one run uses."""
-        self._first = {key: value.data.copy() for each in blueprints for key, value in each.state.items()}
-        self.state: dict[Key, Array] = dict(self._first)
+        first = {key: value for each in blueprints for key, value in each.state.items()}
+        self._places = {key: place for place, key in enumerate(first)}
+        self.state = self._first = tuple(value.data.copy() for value in first.values())
         """The arrays are replaced, never written, so a run that fails leaves the state as it was."""
         self.lock = ForkSafeLock()
-        self.closed = False
+        self.closed = self.has_queue = False
         self._threads = threads
         self._queue: JobQueue | None = None
         self._queue_lock = ForkSafeLock()
@@ -37,7 +38,16 @@ class Workspace:
         with self._queue_lock.held:
             if self._queue is None:
                 self._queue = JobQueue(max(budget() // self._threads, 1), in_order=bool(self._first))
+                self.has_queue = True
             return self._queue
+
+    def places(self, blueprint: Blueprint) -> tuple[int, ...]:
+        """Where in `state` each of a blueprint's variables is."""
+        return tuple(self._places[key] for key in blueprint.state)
+
+    def update(self, places: Sequence[int], arrays: Sequence[Array]) -> None:
+        new = dict(zip(places, arrays, strict=True))
+        self.state = tuple(new.get(place, old) for place, old in enumerate(self.state))
 
     def wait_for_turn(self) -> None:
         """Whatever touches the state comes after the runs that were submitted before it."""
@@ -47,7 +57,7 @@ class Workspace:
     def reset(self) -> None:
         self.wait_for_turn()
         with self.lock.held:
-            self.state = dict(self._first)
+            self.state = self._first
 
     def program(self, plan: Plan, result_type: type[Result]) -> Program:
         if self._programs is None:

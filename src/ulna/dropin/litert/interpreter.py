@@ -76,10 +76,12 @@ class Interpreter:
         self._file, main = FileTensors(content), self._model.imported.main
         graph = self._file.model.subgraphs[0]
         self._output_indices = graph.outputs
-        self._result_keys = [*graph.outputs, *(kept_tensors(main, "all") if self._keep else ())]
+        results = [*graph.outputs, *(kept_tensors(main, "all") if self._keep else ())]
+        self._places = {index: place for place, index in enumerate(results)}
+        """Where each tensor that a run gives is in its result."""
         self._shapes = {index: port.stored_shape or () for index, port in zip(graph.inputs, main.inputs, strict=True)}
         self._inputs: dict[int, Array] = {}
-        self._results: dict[Any, Array] = {}
+        self._results: tuple[Array, ...] = ()
         self._allocated = False
 
     def allocate_tensors(self) -> None:
@@ -90,7 +92,7 @@ class Interpreter:
         for spec, (index, shape) in zip(self._model.inputs, self._shapes.items(), strict=True):
             if index not in self._inputs or self._inputs[index].shape != shape:
                 self._inputs[index] = np.zeros(shape, spec.dtype)
-        self._results, self._allocated = {}, True
+        self._results, self._allocated = (), True
 
     def resize_tensor_input(self, input_index: int, tensor_size: Sequence[int], strict: bool = False) -> None:
         if input_index not in self._shapes:
@@ -116,7 +118,7 @@ class Interpreter:
         if not self._allocated:
             raise InterpreterRuntimeError("call allocate_tensors() before invoke()")
         try:
-            self._results = dict(zip(self._result_keys, self._model.run(*self._inputs.values()), strict=True))
+            self._results = tuple(self._model.run(*self._inputs.values()))
         except Error as error:
             raise InterpreterRuntimeError(str(error)) from None
 
@@ -134,7 +136,7 @@ class Interpreter:
         return [self._file.details(index, shape=shape) for index, shape in self._shapes.items()]
 
     def get_output_details(self) -> list[dict[str, Any]]:
-        shapes = [self._results[index].shape for index in self._output_indices] if self._results else self._planned()
+        shapes = [y.shape for y in self._results[: len(self._output_indices)]] if self._results else self._planned()
         return [self._file.details(i, shape=shape) for i, shape in zip(self._output_indices, shapes, strict=True)]
 
     def get_tensor_details(self, subgraph_index: int = 0) -> list[dict[str, Any]]:
@@ -176,9 +178,10 @@ class Interpreter:
     def _view(self, index: int) -> Array:
         if self._allocated and index in self._inputs:
             return self._inputs[index]
-        if self._allocated and index in self._output_indices and not self._results:
-            self._results = {d["index"]: np.zeros(d["shape"], d["dtype"]) for d in self.get_output_details()}
-        return self._results[index] if index in self._results else self._constant(index, 0)
+        if not self._results and self._allocated and index in self._output_indices:
+            self._results = tuple(np.zeros(d["shape"], d["dtype"]) for d in self.get_output_details())
+        place = self._places.get(index, len(self._results))
+        return self._results[place] if place < len(self._results) else self._constant(index, 0)
 
     def _constant(self, index: int, subgraph: int) -> Array:
         try:

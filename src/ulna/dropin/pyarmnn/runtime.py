@@ -114,7 +114,8 @@ class _Loaded:
         self.inputs = _Ports("input", network._parsed.input_ids, model.inputs)
         self.outputs = _Ports("output", network._parsed.output_ids, model.outputs)
         self.profiler = IProfiler(profiling or network._profiling)
-        self.in_place = sum(TensorInfo._of(spec).GetNumBytes() for spec in model.outputs) > _COPIED_BYTES
+        size = sum(TensorInfo._of(spec).GetNumBytes() for spec in model.outputs)
+        self.in_place = size > _COPIED_BYTES and len(self.outputs.specs) == len(model.outputs)
 
 
 class IRuntime:
