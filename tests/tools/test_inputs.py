@@ -173,12 +173,32 @@ def test_label_files(tmp_path, text):
         ("a.txt", "0\n5\n9\n", ["0", "5", "9"]),
         ("a.txt", "0 degrees\n90 degrees\n180 degrees", ["0 degrees", "90 degrees", "180 degrees"]),
         ("a.txt", "a\n\nc\n", ["a", "1", "c"]),
+        ("a.csv", "id,name\n0,a\n1,\n2,c", ["a", "1", "c"]),
+        ("a.csv", 'name,size\n"a\nb",1\n,2\nc,3', ["a b", "1", "c"]),
+        ("a.json", '["a", null, " "]', ["a", "1", "2"]),
+        ("config.json", '{"size": 3, "id2label": {"1": "b", "0": "a", "2": "c"}}', ["a", "b", "c"]),
         ("a.json", '{"1": "b", "0": "a", "2": "c"}', ["a", "b", "c"]),
     ],
 )
 def test_labels_keep_their_places(tmp_path, name, text, expected):
     (tmp_path / name).write_text(text)
     assert read_labels(tmp_path / name, 3) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "id,name,size\n0,,7\n1,,8\n2,,9", "every name .* is blank"),
+        ("a.csv", "id,species,size\n0,a,7\n1,b,8\n2,c,9", "headed 'name'"),
+        ("a.json", '["a", "b", "c",]', "not valid JSON.*line 1"),
+        ("a.json", '[{"name": "a"}, {"name": "b"}, {"name": "c"}]', "list of names"),
+        ("a.json", '"abc"', "list of names"),
+    ],
+)
+def test_doubtful_labels_are_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ulna.InputError, match=message):
+        read_labels(tmp_path / name, 3)
 
 
 def test_the_count_of_labels_must_fit_but_for_imagenets_background(tmp_path):

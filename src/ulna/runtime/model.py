@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, Self
 from weakref import WeakSet
 
+from ulna import checks
 from ulna.backends.contract import Options
 from ulna.errors import Error
 from ulna.ops import ImportedModel
@@ -121,3 +122,8 @@ class Model(Context):
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
         self._workspace.state = saved["state"]
+
+
+def loaded(model: Model) -> Model:
+    """`model`, once it is known to be one, and not its path or the like."""
+    return checks.instance(model, Model, "model", "what ulna.load returns")

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ulna import checks
 from ulna.errors import InputError
 from ulna.files import PathLike
 from ulna.ir import Array, TensorSpec, is_float
@@ -165,6 +166,13 @@ def _shared_inputs(
     return [[x.stored_as(spec) for x, spec in zip(tensors, model.inputs, strict=True)] for model in models], feed.notes
 
 
+def _keywords(given: Mapping[str, Any] | None, name: str) -> Mapping[str, Any]:
+    keywords = checks.by_name(given, name)
+    for keyword in keywords:
+        checks.one_of(keyword, load.__kwdefaults__ or (), f"each keyword in {name}")
+    return keywords
+
+
 def compare(
     source: PathLike | bytes,
     other: PathLike | bytes | None = None,
@@ -180,7 +188,8 @@ def compare(
     `reference` and `candidate` are keywords for `ulna.load`. The reference runs on CpuRef unless it names backends.
     A layer diverges if its own error is over `tolerance`. By default that is one step, or a share that suits the pair.
     """
-    setups: list[Mapping[str, Any]] = [{"backends": ["CpuRef"], **(reference or {})}, candidate or {}]
+    setups = [{"backends": ["CpuRef"], **_keywords(reference, "reference")}, _keywords(candidate, "candidate")]
+    tolerance = None if tolerance is None else checks.amount(tolerance, "tolerance")
     with load(source, **setups[0]) as first, load(source if other is None else other, **setups[1]) as second:
         models = first, second
         arrays, notes = _shared_inputs(models, inputs, options)

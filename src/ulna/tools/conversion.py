@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ulna import checks
 from ulna.errors import OptionError
 from ulna.files import PathLike
 from ulna.runtime import Model
+from ulna.runtime.model import loaded
 from ulna.runtime.planner import ModelGraph
 from ulna.tools.files import write_file
 
@@ -59,12 +61,13 @@ def convert(model: Model, destination: PathLike, *, format: str | None = None, a
 
     A drawing shows the simplified graph with each node's backend, unless it is to be `as_imported`.
     """
-    path = Path(destination)
+    path = checks.path(destination, "destination")
+    checks.one_of(format, (None, *WRITERS), "format")
     if (writer := WRITERS.get(format or path.suffix.lower()[1:])) is None:
         raise OptionError(f"{path} must end in one of {', '.join(f'.{name}' for name in WRITERS)}")
     if as_imported and writer is not _dot:
         raise OptionError("only a .dot file can show the graph as imported")
-    write_file(path, (_imported_dot if as_imported else writer)(model))
+    write_file(path, (_imported_dot if as_imported else writer)(loaded(model)))
     return path
 
 
@@ -77,9 +80,11 @@ def compile_model(
     """
     from ulna.backends.cpu.aot import compile_object
 
-    path = Path(stem)
+    path = checks.path(stem, "stem")
+    checks.instance(target, str | None, "target", "a name")
+    checks.instance(triple, str | None, "triple", "a name")
     name = path.stem if path.suffix in (".o", ".h") else path.name
-    graph = model.graph
+    graph = loaded(model).graph
     inputs, outputs = _names(graph)
     code, header = compile_object(
         graph.simplified,

@@ -7,14 +7,17 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
 
+from ulna import checks
 from ulna.errors import InputError, OptionError
 from ulna.files import PathLike
 from ulna.ir import Array
 from ulna.runtime import Model
+from ulna.runtime.model import loaded
 from ulna.tools import datasets
 from ulna.tools.images import ImageOptions, ImageReader
 from ulna.tools.labels import Labels, class_names
@@ -82,7 +85,7 @@ def evaluate(
     *,
     truth: PathLike | None = None,
     labels: Labels | None = None,
-    top: Sequence[int] = (1, 5),
+    top: int | Sequence[int] = (1, 5),
     first_class: int | None = None,
     options: ImageOptions | None = None,
     workers: int | None = None,
@@ -93,11 +96,13 @@ def evaluate(
 
     `progress` is called with the number done and the total.
     """
-    if not Path(folder).is_dir():
+    if not checks.path(folder, "folder").is_dir():
         raise InputError(f"{folder} is not a folder")
-    if not top or min(top) < 1:
-        raise OptionError(f"top must be one or more positive numbers, not {top}")
-    classifier, note = Classifier(model, options, max(top)), ""
+    top = [checks.whole(k, "top", 1) for k in checks.listed(top, Integral, "top", "whole numbers") or [0]]
+    workers = min(os.cpu_count() or 1, 16) if workers is None else checks.whole(workers, "workers", 1, 1024)
+    checks.instance(first_class, Integral | None, "first_class", "a whole number")
+    checks.instance(progress, checks.Function | None, "progress", "a function")
+    classifier, note = Classifier(loaded(model), options, max(top)), ""
     count = classifier.class_count()
     names = class_names(model, count, labels)
     if truth is None:
@@ -108,7 +113,7 @@ def evaluate(
         examples = datasets.in_truth_file(Path(folder), truth)
     answers = list(map(datasets.Classes(names, count, first_class), examples))
 
-    paths, workers = [example.path for example in examples], workers or min(os.cpu_count() or 1, 16)
+    paths = [example.path for example in examples]
     if ray:
         from ulna.tools.ray_data import on_ray
     places: dict[int, int] = {}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ulna import checks
 from ulna.errors import InputError, OptionError
 from ulna.files import PathLike, write_atomically
 from ulna.ir import Array
@@ -16,7 +17,7 @@ from ulna.ir import Array
 def read_lines(path: PathLike) -> list[str]:
     """The lines of a text file, stripped. Blank ones are kept, so that messages can number them."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = checks.path(path, "a file").read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Self
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ulna import checks
 from ulna.errors import InputError, OptionError
 from ulna.files import PathLike
 from ulna.ir import Array, TensorSpec, is_float, shape_text
@@ -37,6 +39,11 @@ class ImageOptions:
     bgr: bool = False
     crop: bool = False
     """Keep the proportions by cutting the edges off, rather than stretching."""
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std"):
+            numbers = checks.listed(getattr(self, name), Real, name, "one number, or three")
+            object.__setattr__(self, name, tuple(map(float, numbers)))
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
@@ -89,7 +96,8 @@ class ImageReader:
 
     @classmethod
     def for_input(cls, model: Model, spec: TensorSpec, options: ImageOptions | None = None) -> Self:
-        reader = cls(spec, _layout(spec), options := options or ImageOptions(), "as given")
+        options = checks.instance(options, ImageOptions | None, "options", "an InputOptions") or ImageOptions()
+        reader = cls(spec, _layout(spec), options, "as given")
         if reader.extent("N") not in (None, 1):
             raise InputError(
                 f"input {spec.name!r} takes {spec.shape[0]} pictures at once; set its batch to 1 with --shape"
@@ -102,7 +110,7 @@ class ImageReader:
             mean, std, origin = reader._default_normalisation(model)
         if {len(mean), len(std)} - {1, reader.channels} or 0 in std or not np.isfinite([*mean, *std]).all():
             raise OptionError(f"the mean and std must be one finite number or {reader.channels}, and no std may be 0")
-        return replace(reader, options=replace(options, mean=tuple(mean), std=tuple(std)), origin=origin)
+        return replace(reader, options=replace(options, mean=mean, std=std), origin=origin)
 
     def extent(self, axis: str) -> int | None:
         return self.spec.shape[self.layout.index(axis)] if axis in self.layout else 1

@@ -9,15 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tokenize import TokenError
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
+from ulna import checks
 from ulna.errors import InputError, OptionError
 from ulna.files import PathLike
 from ulna.ir import Array, Shape, TensorSpec, fits, is_float, shape_text
 from ulna.runtime import Model
-from ulna.runtime.arguments import in_order
+from ulna.runtime.arguments import in_order, view
+from ulna.runtime.model import loaded
 from ulna.tools import images
 from ulna.tools.text_tensors import read_numbers
 
@@ -34,6 +36,10 @@ class InputOptions(images.ImageOptions):
     values: Meaning | None = None
     """For a quantized input, whether a file's numbers are real values or the stored integers. By default, floats
     are real and integers are stored."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.one_of(self.values, (None, *get_args(Meaning)), "values")
 
 
 @dataclass
@@ -100,7 +106,7 @@ def _numpy_file(path: PathLike) -> dict[str, Array]:
 
 def _kind(path: PathLike) -> Literal["numpy", "picture", "text"]:
     try:
-        with open(path, "rb") as file:
+        with open(checks.path(path, "an input"), "rb") as file:
             start = file.read(8) if Path(path).is_file() else b""  # a pipe can be read only once
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror}") from None
@@ -131,6 +137,8 @@ def _read(model: Model, index: int, path: PathLike, options: InputOptions) -> tu
 
 
 def _fitted(array: Array, spec: TensorSpec, options: InputOptions, origin: object) -> tuple[Array, str]:
+    if array.dtype.kind in "OSUc" and spec.dtype.kind not in "OSUc":
+        raise InputError(f"{origin} must hold real numbers for input {spec.name!r}, not {array.dtype}")
     if fits((1, *array.shape), spec.shape):
         array = array[None]
     real = spec.quantization and (options.values or ("real" if array.dtype.kind == "f" else "stored")) == "real"
@@ -144,8 +152,8 @@ def _fitted(array: Array, spec: TensorSpec, options: InputOptions, origin: objec
 def _one_for_each(model: Model, inputs: Inputs) -> Sequence[Item]:
     if isinstance(inputs, Mapping):
         return in_order([inputs], model.inputs)
-    items = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray) else inputs
-    if len(items) == 1 < len(model.inputs) and not isinstance(items[0], np.ndarray) and _kind(items[0]) == "numpy":
+    items = inputs if isinstance(inputs, Sequence) and not isinstance(inputs, str | bytes) else [inputs]
+    if len(items) == 1 < len(model.inputs) and isinstance(items[0], str | os.PathLike) and _kind(items[0]) == "numpy":
         saved = _numpy_file(items[0])
         if list(saved) == [f"arr_{i}" for i in range(len(saved))]:
             return in_order(list(saved.values()), model.inputs)
@@ -155,14 +163,16 @@ def _one_for_each(model: Model, inputs: Inputs) -> Sequence[Item]:
 
 def read_inputs(model: Model, inputs: Inputs | None, options: InputOptions | None = None) -> Feed:
     """The arrays for one run. Without `inputs` they are made up."""
+    loaded(model)
+    options = checks.instance(options, InputOptions | None, "options", "an InputOptions") or InputOptions()
     if inputs is None:
         return random_inputs(model)
-    feed, options = Feed(), options or InputOptions()
+    feed = Feed()
     for index, (spec, item) in enumerate(zip(model.inputs, _one_for_each(model, inputs), strict=True)):
         if isinstance(item, str | os.PathLike):
             array, note = _read(model, index, item, options)
         else:
-            array, note = _fitted(np.asarray(item), spec, options, "the array")
+            array, note = _fitted(view(item, spec), spec, options, "the array")
         feed.arrays.append(array)
         feed.notes[spec.name] = note
     return feed

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ulna.errors import OptionError, UnsupportedError
 from ulna.ir import Graph, TensorSpec
 from ulna.runtime import Model
+from ulna.runtime.model import loaded
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _add_work(graph: Graph, layers: dict[str, LayerReport]) -> None:
 
 def inspect(model: Model) -> Inspection:
     """The figures are for the shapes that the model was loaded for."""
-    blueprint = model.imported.main
+    blueprint = loaded(model).imported.main
     layers = [LayerReport(layer.name, layer.kind) for layer in blueprint.layers]
     named = {layer.name: layer for layer in layers}
     memory: dict[str, int] = {}

@@ -3,11 +3,15 @@
 import csv
 import itertools
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
+from ulna import checks
 from ulna.errors import InputError
 from ulna.files import PathLike
 from ulna.runtime import Model
@@ -33,11 +37,13 @@ def _without_columns(lines: Sequence[str]) -> Sequence[str]:
     """If a header says which column holds the names: the rows under it, as plain or numbered lines."""
     for (place, line), delimiter in itertools.product(enumerate(lines[:_MOST_TITLE_LINES]), ",;\t|"):
         header = [cell.strip("\"' ").lower() for cell in line.split(delimiter)]
-        columns = [[header.index(title) for title in titles if title in header] for titles in _COLUMN_TITLES]
-        if len(header) > 1 and columns[1] and not header[0].isdecimal():
-            wanted = [indices[0] for indices in columns if indices]
-            rows = csv.reader(lines[place + 1 :], delimiter=delimiter, skipinitialspace=True)
-            return [",".join(row[column] for column in wanted if column < len(row)).strip() for row in rows]
+        numbers, names = ([header.index(title) for title in titles if title in header] for titles in _COLUMN_TITLES)
+        if len(header) > 1 and names and not header[0].isdecimal():
+            rows = csv.reader((f"{row} " for row in lines[place + 1 :]), delimiter=delimiter, skipinitialspace=True)
+            wanted = [*numbers[:1], names[0]]
+            return [",".join(row[column].strip() for column in wanted if column < len(row)) for row in rows]
+        if numbers and sum(map(bool, header)) > 2:
+            raise csv.Error(f"none of its columns, {header}, is headed 'name'")
     return lines
 
 
@@ -47,16 +53,21 @@ def _by_number(lines: Sequence[str], classes: int) -> list[str] | None:
     names = {int(row[1]): _plain(row[2]) for row in rows if row}
     if len(names) != len(rows) or 0 not in names or max(names) > classes or len(rows) < len(lines) == classes:
         return None
-    return [names.get(number, str(number)) for number in range(max(names) + 1)]
+    return [names.get(number, "") for number in range(max(names) + 1)]
 
 
 def _from_json(path: PathLike, text: str) -> list[str]:
     try:
         content = json.loads(text)
         if isinstance(content, dict):
+            content = content.get("id2label", content)
             content = [content[str(number)] for number in range(len(content))]
-        return [" ".join(name) if isinstance(name, list) else str(name) for name in content]
-    except (ValueError, KeyError, TypeError, RecursionError):
+        if not isinstance(content, list) or any(isinstance(name, dict) for name in content):
+            raise TypeError
+        return [" ".join(name) if isinstance(name, list) else "" if name is None else str(name) for name in content]
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    except (KeyError, TypeError):
         raise InputError(f"{path} must hold a JSON list of names, or an object whose keys count from 0") from None
 
 
@@ -69,15 +80,21 @@ def read_labels(path: PathLike, classes: int) -> list[str]:
     try:
         filled = _without_columns(filled)
     except csv.Error as error:
-        raise InputError(f"{path} is not a table: {error}") from None
+        raise InputError(f"{path} is not a table of labels: {error}") from None
     names = _by_number(filled, classes) or list(map(_plain, filled))
     if len(names) < classes == len(lines) - (not lines[-1]) and any(not line for line in lines[1 : classes - 1]):
-        names = [_plain(line) or str(number) for number, line in enumerate(lines[:classes])]  # unnamed classes
+        names = list(map(_plain, lines[:classes]))  # unnamed classes
     return _fitted(names, classes, path)
 
 
 def _fitted(names: list[str], classes: int, origin: object) -> list[str]:
-    """ImageNet's models and label files come both with and without a background class in front."""
+    """ImageNet's models and label files come both with and without a background class in front.
+
+    A class without a name is called by its number.
+    """
+    if names and not any(map(str.strip, names)):
+        raise InputError(f"every name in {origin} is blank")
+    names = [name.strip() or str(number) for number, name in enumerate(names)]
     if (len(names), classes) == (_IMAGENET_CLASSES, _IMAGENET_CLASSES + 1):
         return ["background", *names]
     if (len(names), classes) == (_IMAGENET_CLASSES + 1, _IMAGENET_CLASSES) and names[0].lower() in _BACKGROUND:
@@ -92,9 +109,10 @@ def _fitted(names: list[str], classes: int, origin: object) -> list[str]:
 
 def class_names(model: Model, classes: int, labels: Labels | None) -> list[str] | None:
     """The caller's labels, or else those in the model's metadata."""
-    if isinstance(labels, Sequence) and not isinstance(labels, str):
-        return _fitted(list(labels), classes, "the list")
-    if labels is not None:
+    if isinstance(labels, str | os.PathLike):
         return read_labels(labels, classes)
+    if labels is not None:
+        checks.instance(labels, Sequence | np.ndarray, "labels", "a file, or a list of names")
+        return _fitted(list(map(str, labels)), classes, "the list")
     own = model.metadata.get("labels")
     return own if isinstance(own, list) and len(own) == classes else None

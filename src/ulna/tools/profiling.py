@@ -90,7 +90,8 @@ def timed_runs(model: Model, inputs: Inputs | None, runs: int | None, options: I
     model.run(*arrays)
     start = time.perf_counter()
     model.run(*arrays)
-    return model.profile(*arrays, runs=runs or min(max(int(_SECONDS / (time.perf_counter() - start)), 3), _MOST_RUNS))
+    fitting = min(max(int(_SECONDS / (time.perf_counter() - start)), 3), _MOST_RUNS)
+    return model.profile(*arrays, runs=fitting if runs is None else runs)
 
 
 def summarise(model: Model, recorded: Profile) -> ProfileReport:

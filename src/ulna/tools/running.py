@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ulna import checks
 from ulna.errors import InputError, OptionError
 from ulna.ir import Array, TensorSpec, is_float
 from ulna.runtime import Model
@@ -55,7 +56,7 @@ def run(
     model: Model, inputs: Inputs, *, labels: Labels | None = None, top: int = 5, options: InputOptions | None = None
 ) -> Run:
     """Run once. Outputs are ranked as class scores if all of them are shaped so."""
-    feed = read_inputs(model, inputs, options)
+    feed, top = read_inputs(model, inputs, options), checks.whole(top, "top")
     try:
         arrays = model.run(*feed.arrays)
     except InputError as error:

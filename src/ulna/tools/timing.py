@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ulna import checks
 from ulna.runtime import Model
 from ulna.tools.inputs import InputOptions, Inputs, read_inputs
 
@@ -33,6 +34,7 @@ def bench(
     options: InputOptions | None = None,
 ) -> Timing:
     """Time single runs for `seconds`, or exactly `runs` of them, after a short warm-up."""
+    seconds, runs = checks.amount(seconds, "seconds"), None if runs is None else checks.whole(runs, "runs", 1)
     arrays, run, clock = read_inputs(model, inputs, options).arrays, model.run, time.perf_counter
     run(*arrays)
     warm = clock() + min(seconds / 10, 0.1)

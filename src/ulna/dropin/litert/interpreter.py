@@ -140,6 +140,8 @@ class Interpreter:
         return [self._file.details(i, shape=shape) for i, shape in zip(self._output_indices, shapes, strict=True)]
 
     def get_tensor_details(self, subgraph_index: int = 0) -> list[dict[str, Any]]:
+        if subgraph_index not in range(len(self._file.model.subgraphs)):
+            raise InterpreterValueError(f"the model has no subgraph {subgraph_index!r}")
         edges = {} if subgraph_index else {d["index"]: d for d in self.get_input_details() + self.get_output_details()}
         count = len(self._file.model.subgraphs[subgraph_index].tensors)
         return [edges.get(index) or self._file.details(index, subgraph_index) for index in range(count)]
