@@ -22,6 +22,11 @@ def test_shapes_and_types_are_known_at_the_call():
     assert net.argmax(y, dtype="int64").dtype == np.int64
 
 
+def test_an_array_serves_as_any_layers_first_operand():
+    net = ulna.Network()
+    assert net.pool2d(np.ones((1, 4, 4, 3)), "max", 2).shape == (1, 2, 2, 3)
+
+
 def test_layers_keep_their_names():
     net = ulna.Network()
     net.output(net.relu(net.relu(net.relu(net.input("x", [2]), name="first"))), "y")
@@ -61,6 +66,10 @@ MISTAKES = {
     "'x' is taken": lambda net, x, q: net.relu(x, name="x"),
     "another network": lambda net, x, q: ulna.Network().relu(x),
     "expected a tensor or numbers": lambda net, x, q: net.relu("x"),
+    "softmax: axis must be an integer, not 1.0": lambda net, x, q: net.softmax(x, 1.0),
+    "beta must be a number": lambda net, x, q: net.softmax(x, beta="2"),
+    "stack: an argument has the wrong form": lambda net, x, q: net.stack([x.shape]),
+    "a name must be a string": lambda net, x, q: net.output(x, 1),
     "can't be split into 3": lambda net, x, q: net.split(x, 3, 1),
     "must be constants": lambda net, x, q: net.fill(net.input("shape", [2], "int32"), 1),
     "no tensor 'bias'": lambda net, x, q: net.lstm(x, x, x, {"bias": [1]}),

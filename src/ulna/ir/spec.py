@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ulna.errors import InputError
 from ulna.ir.graph import Value
 from ulna.ir.types import UNKNOWN, Array, DType, Quantization, Shape, Storage
 
@@ -31,12 +32,23 @@ class TensorSpec:
 
     def quantize(self, real: ArrayLike) -> Array:
         """Real numbers as this tensor stores them."""
-        return self.storage.encode(real)
+        return self.storage.encode(self._numbers(real))
 
     def dequantize(self, stored: ArrayLike) -> Array:
         """The real numbers that this tensor's elements stand for."""
         storage = self.storage
-        return storage.decode(np.asarray(stored)).astype(storage.real_dtype, copy=False)
+        return storage.decode(self._numbers(stored)).astype(storage.real_dtype, copy=False)
+
+    def _numbers(self, given: ArrayLike) -> Array:
+        try:
+            array = np.asarray(given)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"what was given for {self.name!r} is not an array: {error}") from None
+        if array.dtype.kind in "OSUMm" or (array.dtype.kind == "c" and self.dtype.kind != "c"):
+            raise InputError(f"{self.name!r} takes numbers that {self.dtype} can stand for, not {given!r:.40}")
+        if (q := self.quantization) and q.axis is not None and array.shape[q.axis : q.axis + 1] != q.scales.shape:
+            raise InputError(f"{self.name!r} has {q.scales.size} scales on axis {q.axis}, unlike {list(array.shape)}")
+        return array
 
 
 def shape_text(shape: Sequence[int | None]) -> str:

@@ -43,20 +43,33 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
+def _ends(numbers: Array) -> tuple[Any, Any]:
+    """The least and the greatest of `numbers`. Most often there is one, and NumPy is slow to reduce that."""
+    return (numbers.item(),) * 2 if numbers.size == 1 else (numbers.min(), numbers.max())
+
+
+def are_scales(numbers: Array) -> bool:
+    """Whether all are positive and finite."""
+    least, greatest = _ends(numbers)
+    return bool(0 < least <= greatest < math.inf)
+
+
 class Quantization:
     """`real = scale * (stored - zero_point)`, for a whole tensor or for each index along `axis`."""
 
     __slots__ = ("_key", "axis", "scales", "zero_points")
 
     def __init__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None) -> None:
-        scales = np.asarray(scale, np.float32).ravel()
-        zero_points = np.asarray(zero_point, np.int64).ravel()
+        try:
+            scales, zero_points = np.asarray(scale, np.float32).ravel(), np.asarray(zero_point, np.int64).ravel()
+        except (TypeError, ValueError, OverflowError):
+            raise ModelError("a quantization scale must be a number, and a zero point a whole number") from None
         count = max(scales.size, zero_points.size)
-        if not count or {scales.size, zero_points.size} - {1, count}:
+        if not count or scales.size not in (1, count) or zero_points.size not in (1, count):
             raise ModelError(f"quantization has {scales.size} scales but {zero_points.size} zero points")
         if count > 1 and axis is None:
             raise ModelError(f"quantization has {count} scales but names no axis")
-        if not 0 < scales.min() <= scales.max() < math.inf:
+        if not are_scales(scales):
             bad = scales[~(np.isfinite(scales) & (scales > 0))][0]
             raise ModelError(f"a quantization scale is {bad}; it must be positive and finite")
         self.scales: Array = scales if scales.size == count else scales.repeat(count)
@@ -107,8 +120,8 @@ class Storage:
             return
         if self.dtype.kind not in "iu":
             raise ModelError(f"a {self.dtype} tensor can't be quantized")
-        (low, high), zero_points = self.bounds, self.quantization.zero_points
-        if zero_points.min() < low or zero_points.max() > high:
+        (low, high), (least, greatest) = self.bounds, _ends(self.quantization.zero_points)
+        if least < low or greatest > high:
             raise ModelError(f"a zero point lies outside the range of {self.dtype}")
 
     @property

@@ -143,6 +143,7 @@ class Assembly:
     def output(self, x: Tensor, name: str | None = None) -> None:
         """Make `x` the next output, by default under its own name."""
         require(isinstance(x, Tensor), f"an output must be one tensor of this network, not {type(x).__name__}")
+        require(isinstance(name, str | None), f"a name must be a string, not {name!r:.60}")
         name, outputs = name or x.name, self._netlist.outputs
         require(all(name != other.name for other in outputs), f"there already is an output named {name!r}")
         self._bind(x, name)
@@ -169,7 +170,8 @@ class Assembly:
             lead = next((x for x in inputs if isinstance(x, Tensor)), None)
             operands = [None if x is None else self._operand(x, lead) for x in inputs]
             b, lead = self._builder, lead or operands[0]
-            assert lead
+            if lead is None:
+                raise ModelError("its input is missing")
             results = descriptor.trace(b, [x._value if x else None for x in operands])
             values = [b.convert(y, _output_storage(descriptor, y, lead, options)) for y in results]
         except ValueNeeded:

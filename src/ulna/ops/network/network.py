@@ -1,5 +1,6 @@
 """`ulna.Network`: a method for each of Arm NN's layers."""
 
+from ulna.ops.network.checking import checked
 from ulna.ops.network.methods.elementwise import ElementwiseMethods
 from ulna.ops.network.methods.linear import LinearMethods
 from ulna.ops.network.methods.movement import MovementMethods
@@ -8,6 +9,7 @@ from ulna.ops.network.methods.reduction import ReducingMethods
 from ulna.ops.network.methods.special import SpecialMethods
 
 
+@checked
 class Network(ElementwiseMethods, ReducingMethods, MovementMethods, RecurrentMethods, LinearMethods, SpecialMethods):
     """A model written in Python, which `ulna.load` runs.
 
