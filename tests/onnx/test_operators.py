@@ -70,3 +70,16 @@ def test_interpolated_integers_are_the_exact_values_truncated(dtype, backends):
     sevenths = x.astype(np.int64) @ [range(7, -1, -1), range(8)]
     (got,) = ulna.load(sample.data, backends=backends).run(x)
     np.testing.assert_array_equal(got, np.sign(sevenths) * (abs(sevenths) // 7))
+
+
+def test_an_empty_index_scatters_to_the_whole_tensor(backends):
+    x, updates = np.float32([1, 2]), np.float32([[10, 20], [100, 200]])
+    sample = single("ScatterND", x, np.zeros((2, 0), np.int64), updates, reduction="add", opset=29)
+    assert ulna.load(sample.data, backends=backends).run(*sample.inputs)[0].tolist() == [111, 222]
+
+
+@pytest.mark.parametrize(("direction", "expected"), [("LEFT", [0, 0, 0, 0]), ("RIGHT", [0, -1, 0, -1])])
+def test_a_shift_past_the_width_leaves_the_sign(direction, expected, backends):
+    x, counts = np.int32([5, -5, 5, -5]), np.int32([32, 33, -1, -1])
+    sample = single("BitShift", x, counts, results=[np.int32], direction=direction, opset=28)
+    assert ulna.load(sample.data, backends=backends).run(x, counts)[0].tolist() == expected

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from onnx import defs, helper
 
-from ulna.formats.onnx import schema, tensors
+from ulna.formats.onnx import attributes, schema, tensors
 from ulna.formats.onnx.operators import sequences
 from ulna.formats.onnx.operators.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, find
 from ulna.formats.onnx.wire import Message, Scalar
@@ -61,6 +61,11 @@ def test_messages_have_their_field_numbers_and_types():
 def test_element_types_have_their_numbers():
     for name, code in onnx.TensorProto.DataType.items():
         assert tensors.type_name(code) == {"FLOAT": "float32", "DOUBLE": "float64"}.get(name, name.lower())
+
+
+def test_attribute_types_have_their_numbers():
+    ours = {name: number for name, number in vars(attributes).items() if name.isupper()}
+    assert ours.items() <= dict(onnx.AttributeProto.AttributeType.items()).items()
 
 
 def mismatches(operator, declared):

@@ -39,13 +39,7 @@ def identify(data: bytes) -> str:
     raise ModelError("the file is not a TFLite, ONNX or Arm NN model, or its start is damaged")
 
 
-def read(
-    data: bytes,
-    *,
-    path: Path | None = None,
-    folder: Path | None = None,
-    custom_ops: Mapping[str, CustomOp] | None = None,
-) -> ImportedModel:
+def read(data: bytes, *, path: Path | None = None, custom_ops: Mapping[str, CustomOp] | None = None) -> ImportedModel:
     """`path` is the file that `data` came from, beside which the model's external data may lie."""
     reader = import_module(f"ulna.formats.{identify(data)}")
-    return reader.read(data, path=path or (folder and folder / "model"), custom_ops=custom_ops or {})
+    return reader.read(data, path=path, custom_ops=custom_ops or {})

@@ -7,6 +7,7 @@ from ulna.ir import Shape, Storage, TensorType, is_float, with_rank
 
 
 def require(condition: object, problem: str) -> None:
+    """`problem` is built even when all is well, so code that runs for every node keeps dtypes out of it."""
     if not condition:
         raise ModelError(problem)
 
@@ -38,7 +39,8 @@ def real_storage(*operands: TensorType) -> Storage:
     dtypes = {operand.storage.real_dtype for operand in operands}
     if len(dtypes) > 1:
         raise ModelError(f"operands have different types: {', '.join(sorted(map(str, dtypes)))}")
-    return Storage(dtypes.pop())
+    first = operands[0].storage
+    return Storage(dtypes.pop()) if first.quantization else first
 
 
 def float_storage(*operands: TensorType) -> Storage:

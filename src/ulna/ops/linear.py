@@ -16,7 +16,8 @@ def _result(shape: Shape, x: TensorType, weights: TensorType, bias: Sequence[Ten
     if bias and bias[0].shape != shape[-1:]:
         raise ModelError(f"a bias of shape {list(bias[0].shape)} doesn't fit {shape[-1]} output channels")
     storage = real_storage(x, weights, *bias)
-    require(storage.dtype.kind not in "bc", f"products of {storage.dtype} are not defined")
+    if storage.dtype.kind in "bc":
+        raise ModelError(f"products of {storage.dtype} are not defined")
     return TensorType(shape, storage)
 
 

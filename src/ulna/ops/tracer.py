@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from ulna.limits import MAX_NESTING, MAX_NODES
 from ulna.ops.evaluate import evaluate_node
 
 _MAX_DEFERRED_DEPTH = 8
+_CONSTANT = attrgetter("constant")
 
 
 class ValueNeeded(Exception):
@@ -92,9 +94,9 @@ class Tracer:
         types = inferred if isinstance(inferred, tuple) else (inferred,)
         if storages is not None:
             types = tuple(TensorType(t.shape, storage) for t, storage in zip(types, storages, strict=True))
-        outputs = tuple([Value(kind) for kind in types])
-        node = Node(op, tuple(map(self.local, operands)), outputs, self.layers)
-        if all(value.constant for value in operands) and not op.bodies and self._foldable(node):
+        outputs = tuple(map(Value, types))
+        node = Node(op, tuple(map(self.local, operands) if self._nesting else operands), outputs, self.layers)
+        if all(map(_CONSTANT, operands)) and self._foldable(node):
             _fold(node)
             return outputs
         if len(self.nodes) == MAX_NODES:
@@ -107,7 +109,8 @@ class Tracer:
 
     @staticmethod
     def _foldable(node: Node) -> bool:
-        return bool(node.inputs) and not any(UNKNOWN in value.shape for value in node.outputs)
+        """Whether to compute a node whose operands are all constants."""
+        return bool(node.inputs) and not node.op.bodies and not any(UNKNOWN in y.shape for y in node.outputs)
 
     def local(self, value: Value) -> Value:
         """`value` as this graph sees it."""

@@ -1,4 +1,4 @@
-"""Turning nodes into layers: names and scopes, attributes, and calls of functions."""
+"""Turning nodes into layers: names and scopes, bodies, and calls of functions."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx import schema, standard
+from ulna.formats.onnx.attributes import constant_value, value_of
 from ulna.formats.onnx.operators import sequences
 from ulna.formats.onnx.operators.operands import plain
 from ulna.formats.onnx.operators.registry import NEWEST_OPSET, OLDEST_OPSET, Call, find
@@ -26,7 +25,6 @@ from ulna.ops.custom import CustomCall, Declared
 
 _MAX_CALL_DEPTH = 64
 _TOO_LARGE = f"the model is past the limit of {MAX_NODES:,} nodes"
-_FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS, _SPARSE_TENSOR = *range(1, 9), 11
 
 
 def _domain(name: str) -> str:
@@ -143,7 +141,7 @@ class GraphReader:
         attributes = self._attributes(node.attributes, scope)
         if kind == "Constant":
             stored = next((attribute.t.data_type for attribute in node.attributes), 0)
-            return self._constant(scope, outputs[0], _constant_value(attributes, len(outputs)), stored)
+            return self._constant(scope, outputs[0], constant_value(attributes, len(outputs)), stored)
         source = self._sequences.get(inputs[0]) if inputs and kind in sequences.READERS else None
         if node.op_type != "DequantizeLinear":
             self._require_tensors(inputs[1:] if source else inputs)
@@ -227,27 +225,10 @@ class GraphReader:
         values = {}
         for attribute in attributes:
             if not attribute.refers_to:
-                values[attribute.name] = self._attribute(attribute, scope)
+                values[attribute.name] = value_of(attribute, self._tensors, lambda graph: self._body(graph, scope))
             elif attribute.refers_to in scope.attributes:
                 values[attribute.name] = scope.attributes[attribute.refers_to]
         return values
-
-    def _attribute(self, attribute: schema.Attribute, scope: Scope) -> object:
-        kind = attribute.type
-        if kind in (_INT, _FLOAT, _STRING):
-            return attribute.i if kind == _INT else attribute.f if kind == _FLOAT else attribute.s
-        if kind in (_INTS, _STRINGS):
-            return tuple(attribute.ints if kind == _INTS else attribute.strings)
-        if kind == _FLOATS:
-            packed = b"".join(attribute.floats)
-            return tuple(np.frombuffer(packed, "<f4", len(packed) // 4).tolist())
-        if kind == _TENSOR:
-            return self._tensors.dense(attribute.t)
-        if kind == _SPARSE_TENSOR:
-            return self._tensors.sparse(attribute.sparse_tensor)
-        if kind == _GRAPH and attribute.g:
-            return self._body(attribute.g, scope)
-        return None  # no operator here takes the other kinds
 
     def _body(self, graph: schema.Graph, outer: Scope) -> Subgraph:
         block = Block(nesting=outer.block.nesting + 1)
@@ -290,13 +271,3 @@ def _with_captures(
     closed = {name: replace(body, tensors={**seen, **body.tensors}) for name, body in bodies.items()}
     with bounded_tracing():
         return call.with_keywords(**closed)(builder, inputs[:count])
-
-
-def _constant_value(attributes: Mapping[str, object], outputs: int) -> Array:
-    require(len(attributes) == outputs == 1, "it must have one value and one output")
-    ((name, value),) = attributes.items()
-    if isinstance(value, np.ndarray):
-        return value
-    if (array := np.asarray(value)).dtype.kind in "if" and name.startswith(("value_float", "value_int")):
-        return array.astype(np.float32 if name.startswith("value_float") else np.int64)
-    raise UnsupportedError(f"a constant given as {name} is not supported")

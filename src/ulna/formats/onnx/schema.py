@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulna.formats.onnx.wire import Message, Scalar, many, one
-
-INT, FLOAT, TEXT, BYTES, PACKED = Scalar.INT, Scalar.FLOAT, Scalar.TEXT, Scalar.BYTES, Scalar.PACKED
+from ulna.formats.onnx.wire import BYTES, FLOAT, INT, PACKED, TEXT, Message, many, one
 
 
 class Entry(Message):

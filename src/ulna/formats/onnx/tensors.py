@@ -1,6 +1,7 @@
 """Element types, and the contents of a file's tensors."""
 
 import math
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ def type_name(code: int) -> str:
     return _TYPE_NAMES[code] if 0 <= code < len(_TYPE_NAMES) else f"number {code}"
 
 
+@cache
 def dtype_of(code: int) -> DType:
     """The NumPy type for one of ONNX's `TensorProto.DataType`."""
     if code not in _SUPPORTED:
@@ -41,7 +43,8 @@ def code_of(dtype: DType) -> int:
 
 
 def _checked_size(dims: tuple[int, ...], dtype: DType) -> int:
-    require(min(dims, default=0) >= 0, f"its shape {list(dims)} is negative")
+    if dims and min(dims) < 0:
+        raise ModelError(f"its shape {list(dims)} is negative")
     return TensorType(dims, Storage(dtype)).size
 
 
@@ -85,7 +88,8 @@ class TensorReader:
         size = _checked_size(dims, dtype)
         length = math.ceil(size * bits / 8) if bits else size * dtype.itemsize
         raw = self._bytes(tensor, dtype, length)
-        require(raw.size == length, f"it holds {raw.size} bytes, where {dtype} {list(dims)} takes {length}")
+        if raw.size != length:
+            raise ModelError(f"it holds {raw.size} bytes, where {dtype} {list(dims)} takes {length}")
         if bits:
             array = unpack(raw, bits, dtype)[:size]
         else:

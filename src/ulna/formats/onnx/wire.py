@@ -27,6 +27,9 @@ class Scalar(Enum):
     """Numbers left encoded, as runs of bytes that join into a packed field."""
 
 
+INT, FLOAT, TEXT, BYTES, PACKED = Scalar
+
+
 class _Field(NamedTuple):
     number: int
     kind: Scalar | str
@@ -71,6 +74,8 @@ def decode(kind: type[M], data: bytes) -> M:
 def varints(packed: bytes) -> Array:
     """Packed base-128 integers, as int64."""
     digits = np.frombuffer(packed, np.uint8)
+    if packed.isascii():  # one digit each
+        return digits.astype(np.int64)
     ends = np.flatnonzero(digits < 0x80)
     lengths = np.diff(ends, prepend=-1)
     if lengths.sum() != digits.size or lengths.max(initial=0) > 10:
@@ -115,17 +120,17 @@ def _message(cls: type[M], data: memoryview, at: int, end: int, depth: int) -> M
             continue
         name, kind, repeated = field
         value: object
-        if wire == _VARINT and kind is Scalar.INT:
-            value = number - (number >> 63 << 64)
-        elif wire == _DELIMITED and kind is Scalar.TEXT:
+        if kind is TEXT and wire == _DELIMITED:
             value = str(data[start:at], "utf-8", "replace")
+        elif kind is INT and wire == _VARINT:
+            value = number - (number >> 63 << 64)
         elif wire == _DELIMITED and isinstance(kind, str):
             value = _message(Message.classes[kind], data, start, at, depth + 1)
-        elif kind is Scalar.PACKED or (wire == _DELIMITED and kind is Scalar.BYTES):
+        elif kind is PACKED or (kind is BYTES and wire == _DELIMITED):
             value = data[start:at]
-        elif wire == _FIXED32 and kind is Scalar.FLOAT:
+        elif kind is FLOAT and wire == _FIXED32:
             (value,) = struct.unpack_from("<f", data, start)
-        elif wire == _DELIMITED and kind is Scalar.INT and repeated:
+        elif kind is INT and wire == _DELIMITED and repeated:
             values.setdefault(name, []).extend(varints(bytes(data[start:at])).tolist())
             continue
         else:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ulna.errors import ModelError
 from ulna.ir import FLOAT32, INT32, Quantization, Storage, Value
 from ulna.ops import Builder, Conv, MatMul, Pads
 from ulna.ops.checks import require
@@ -20,7 +21,8 @@ def integer_product(b: Builder, op: Conv | MatMul, x: Value, zero_point: Value |
     each image or matrix row. If `weights` is quantized its zero points are subtracted and its scales are not used.
     """
     for operand in (x, weights):
-        require(operand.dtype.kind in "iu" and operand.dtype.itemsize == 1, f"{operand.dtype} is not an 8-bit integer")
+        if operand.dtype.kind not in "iu" or operand.dtype.itemsize > 1:
+            raise ModelError(f"{operand.dtype} is not an 8-bit integer")
     own = weights.quantization or _UNIT
     unit = Quantization(1, own.zero_points, own.axis) if own.zero_points.any() else _UNIT
     if zero_point is not None and zero_point.constant and zero_point.type.size == 1:

@@ -49,6 +49,9 @@ def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> V
 
 @operator("ScatterND")
 def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: Combine = "none") -> Value:
+    if indices.shape[-1:] == (0,):  # an empty index stands for the whole tensor
+        first = b.full((*indices.shape[:-1], 1), 0, INT64)
+        return b.item(scatter_nd(b, b.unsqueeze(x, [0]), first, updates, reduction=reduction), 0)
     if reduction != "mean":
         return b.apply(ScatterND("replace" if reduction == "none" else reduction), x, indices, updates)
     require(x.dtype.kind != "b", "booleans have no mean")

@@ -4,12 +4,12 @@ With constant scales, dequantizing only retypes the integers, so the op that rea
 Scales that are blocked, or known only at run time, become arithmetic.
 """
 
-import math
-
+from ulna.errors import ModelError
 from ulna.formats.onnx.operators.operands import indices_along, like, widened
 from ulna.formats.onnx.operators.registry import operator
 from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir import FLOAT32, DType, Quantization, Storage, Value
+from ulna.ir.types import are_scales
 from ulna.ops import Builder, positive_axis
 from ulna.ops.checks import require
 
@@ -19,7 +19,7 @@ def _fixed(x: Value, scale: Value, zero_point: Value | None, axis: int) -> Quant
     if not scale.constant or scale.dtype != FLOAT32 or (zero_point and not zero_point.constant):
         return None
     scales, zero_points = scale.data, zero_point.data if zero_point else 0
-    if not 0 < scales.min() <= scales.max() < math.inf:
+    if not are_scales(scales):
         return None
     per_axis = scales.size > 1 or (zero_point and zero_point.type.size > 1)
     if per_axis and (scale.rank > 1 or (zero_point and zero_point.rank > 1)):
@@ -43,8 +43,10 @@ def _spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int) 
 
 
 def _require_integers(dtype: DType, zero_point: Value | None) -> None:
-    require(dtype.kind in "iu", f"quantized elements must be integers, not {dtype}")
-    require(not zero_point or zero_point.dtype == dtype, f"the zero point must be {dtype}, as the elements are")
+    if dtype.kind not in "iu":
+        raise ModelError(f"quantized elements must be integers, not {dtype}")
+    if zero_point and zero_point.dtype != dtype:
+        raise ModelError(f"the zero point must be {dtype}, as the elements are")
 
 
 @operator("DequantizeLinear", "com.microsoft.DequantizeLinear")

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from types import UnionType
 from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
@@ -19,20 +19,23 @@ Floats: TypeAlias = tuple[float, ...]
 Strings: TypeAlias = tuple[str, ...]
 Definition: TypeAlias = Callable[..., Value | Sequence[Value]]
 
+_NUMBERS = float | Ints | Floats
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 
-def _fits(value: object, kind: Any) -> bool:
+@cache
+def _test_for(kind: Any) -> Callable[[object], bool]:
+    """Tells whether an attribute's value has the annotated type."""
     origin, choices = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
-        return any(_fits(value, choice) for choice in choices)
+        tests = [*map(_test_for, choices)]
+        return lambda value: any(test(value) for test in tests)
     if origin is Literal:
-        return isinstance(value, int | str) and value in choices
-    if kind == Array:  # an alias that newer releases of NumPy make opaque
-        return isinstance(value, np.ndarray)
-    if origin is tuple:
-        return isinstance(value, tuple) and all(isinstance(item, choices[0]) for item in value)
-    return isinstance(value, {bool: int, float: int | float}.get(kind, origin or kind))
+        return lambda value: isinstance(value, int | str) and value in choices
+    if origin is tuple:  # an attribute's items are all of one type
+        return lambda value: isinstance(value, tuple) and (not value or isinstance(value[0], choices[0]))
+    classes = {bool: int, float: int | float, Array: np.ndarray}.get(kind, origin or kind)
+    return lambda value: isinstance(value, classes)
 
 
 @record
@@ -74,7 +77,7 @@ class Operator:
                 self._check(name, value, self.keywords[name].annotation)
                 keywords[name] = value
             elif places := [place for place, slot in enumerate(self._slots) if slot.name == name]:
-                self._check(name, value, float | Ints | Floats)
+                self._check(name, value, _NUMBERS)
                 numbers = np.asarray(value)
                 fixed[places[0]] = constant(numbers, "float32" if numbers.size and numbers.dtype == float else "int64")
             else:
@@ -88,8 +91,8 @@ class Operator:
         return Call(self, keywords, fixed)
 
     @staticmethod
-    def _check(name: str, value: object, kind: object) -> None:
-        if not _fits(value, kind):
+    def _check(name: str, value: object, kind: Any) -> None:
+        if not _test_for(kind)(value):
             if get_origin(kind) is Literal:
                 raise UnsupportedError(f"{name}={value!r:.60} is not supported; it can be one of {get_args(kind)}")
             raise ModelError(f"the attribute {name!r} has the wrong type")
