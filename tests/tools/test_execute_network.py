@@ -94,7 +94,7 @@ def test_profile_debug_lines_and_drawing(here, monkeypatch):
         (["-d", "a.txt"], "not a multiple of the 2 inputs"),
         (["-d", "a.txt,m.onnx"], "m.onnx"),
         (["-d", "a.txt,b.txt", "-w", "a.txt,c.txt"], "being read"),
-        (["-i", "a"], "-s gives 2 shapes"),
+        (["-i", "a"], "need as many shapes, not 2"),
         (["-o", "most"], "don't match"),
         (["-x", "1"], "only subgraph 0"),
         (["-T", "tflite"], "never calls another engine"),

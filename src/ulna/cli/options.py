@@ -12,6 +12,7 @@ import click
 import ulna
 
 if TYPE_CHECKING:
+    from ulna.ir import Shape
     from ulna.tools import InputOptions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,17 +21,16 @@ FILE = click.Path(exists=True, dir_okay=False)
 PRECISIONS = ("fp32", "fp16", "bf16")
 
 
-class Numbers(click.ParamType[tuple[Any, ...], Any]):
-    name = "numbers"
+def numbers(kind: Callable[[str], Any], example: str) -> Callable[[str], tuple[Any, ...]]:
+    """The type of an option that lists numbers."""
 
-    def __init__(self, kind: Callable[[str], float], example: str) -> None:
-        self._kind, self._example = kind, example
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
+    def numbers(text: str) -> tuple[Any, ...]:  # the help shows this name
         try:
-            return tuple(map(self._kind, re.split(r"\s*[,x×]\s*|\s+", value.strip("[]() "))))
+            return tuple(map(kind, re.split(r"\s*[,x×]\s*|\s+", text.strip("[]() "))))
         except ValueError:
-            self.fail(f"{value!r} is not like {self._example}", param, ctx)
+            raise click.BadParameter(f"{text!r} is not like {example}") from None
+
+    return numbers
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
@@ -55,8 +55,8 @@ loading = _together(
     shapes,
 )
 pictures = _together(
-    click.option("--mean", type=Numbers(float, "127.5"), help="Taken from pixels of 0 to 255: one number, or R,G,B."),
-    click.option("--std", type=Numbers(float, "127.5"), help="What pixels are then divided by."),
+    click.option("--mean", type=numbers(float, "127.5"), help="Taken from pixels of 0 to 255: one number, or R,G,B."),
+    click.option("--std", type=numbers(float, "127.5"), help="What pixels are then divided by."),
     click.option("--bgr", is_flag=True, help="The model takes blue first."),
     click.option("--crop", is_flag=True, help="Cut a picture's edges off to fit, rather than stretching it."),
 )
@@ -66,9 +66,14 @@ reading = _together(
 )
 
 
-def parse_shapes(given: Sequence[str]) -> dict[str, tuple[int, ...]] | list[tuple[int, ...]] | None:
+def parse_shapes(given: Sequence[str], inputs: Sequence[str] = ()) -> dict[str, Shape] | list[Shape] | None:
+    """Shapes in order, or by name: each as `NAME=SHAPE`, or all in `inputs`."""
+    if given and inputs:
+        if len(given) != len(inputs):
+            raise click.UsageError(f"{len(inputs)} input names need as many shapes, not {len(given)}")
+        given = [f"{name}={shape}" for name, shape in zip(inputs, given, strict=True)]
     parts = [text.rpartition("=") for text in given]
-    parsed = [Numbers(int, "--shape 1,3,320,320").convert(extents, None, None) for _, _, extents in parts]
+    parsed = [numbers(int, "--shape 1,3,320,320")(extents) for _, _, extents in parts]
     names = [name for name, _, _ in parts if name]
     if names and len(names) < len(parts):
         raise click.UsageError("name the input in every --shape, or in none")

@@ -37,11 +37,7 @@ def main(
     from ulna.tools.files import refuse_overwrite
 
     refuse_overwrite(output_path, model_path)
-    if inputs and shapes:
-        if len(inputs) != len(shapes):
-            raise click.UsageError(f"{len(inputs)} input names need as many shapes, not {len(shapes)}")
-        shapes = [f"{name}={shape}" for name, shape in zip(inputs, shapes, strict=True)]
-    model = ulna.load(model_path, backends=["CpuRef"], shapes=parse_shapes(shapes))
+    model = ulna.load(model_path, backends=["CpuRef"], shapes=parse_shapes(shapes, inputs))
     if model_format and _FORMATS[model_format] != model.format:
         raise ulna.OptionError(f"{model_path} is a {model.format} file, not {model_format}")
     _check_names(inputs, model.inputs, "input")

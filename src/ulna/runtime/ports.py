@@ -20,7 +20,7 @@ def shapes_by_name(
     if not isinstance(shapes, Mapping):
         names = [port.spec.name for port in main.inputs]
         if not isinstance(shapes, Sequence) or len(shapes) not in (0, len(names)):
-            raise OptionError(f"shapes= must be a dict by name, or a list of one shape for each of {names}")
+            raise OptionError(f"give shapes by name, or one for each of the inputs {names}, with shapes= or --shape")
         shapes = dict(zip(names, shapes, strict=False))
     known = {port.spec.name: port for blueprint in reversed(blueprints) for port in blueprint.inputs}
     if unknown := [name for name in shapes if name not in known]:

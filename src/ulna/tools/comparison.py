@@ -16,7 +16,7 @@ import numpy as np
 from ulna import checks
 from ulna.errors import InputError
 from ulna.files import PathLike
-from ulna.ir import Array, TensorSpec, is_float
+from ulna.ir import Array, TensorSpec, fits, is_float
 from ulna.ops import Blueprint, ImportedModel, Key, Layer, Port
 from ulna.runtime import Model, load
 from ulna.runtime.ports import kept_tensors
@@ -157,11 +157,14 @@ def _shared_inputs(
     models: Sequence[Model], inputs: Inputs | None, options: InputOptions | None
 ) -> tuple[list[list[Array]], dict[str, str]]:
     """The same real numbers for both. A quantized side prepares them, since it knows their range."""
-    if len({tuple(len(spec.shape) for spec in model.inputs) for model in models}) > 1:
-        shapes = " and ".join(str([spec.shape for spec in model.inputs]) for model in models)
-        raise InputError(f"the two models take different inputs, {shapes}, so they can't be compared")
     leader = max(models, key=lambda model: any(spec.quantization for spec in model.inputs))
     feed = read_inputs(leader, inputs, options)
+    wanted = [[spec.shape for spec in model.inputs] for model in models]
+    given = [array.shape for array in feed.arrays]
+    if wanted[0] != wanted[1] and not all(len(each) == len(given) and all(map(fits, given, each)) for each in wanted):
+        raise InputError(
+            f"the two models take different inputs, {wanted[0]} and {wanted[1]}, so they can't be compared"
+        )
     tensors = list(map(_Tensor, leader.inputs, feed.arrays))
     return [[x.stored_as(spec) for x, spec in zip(tensors, model.inputs, strict=True)] for model in models], feed.notes
 

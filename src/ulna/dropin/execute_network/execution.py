@@ -66,12 +66,8 @@ def _keywords(flags: Flags) -> dict[str, Any]:
     keywords = load_keywords({**options, "backends": ",".join([*flags["compute"], *fallback])})
     for name in filter(lambda name: is_on(options.get(name)), ALWAYS_SO):
         say(f"Info: --{name} is not needed: {ALWAYS_SO[name]}")
-    shapes, names = flags["input_tensor_shape"].split(":") if flags["input_tensor_shape"] else [], flags["input_name"]
-    if shapes and names:
-        if len(shapes) != len(names):
-            raise OptionError(f"-s gives {len(shapes)} shapes, but -i names {len(names)} inputs")
-        shapes = [f"{name}={shape}" for name, shape in zip(names, shapes, strict=True)]
-    return keywords | {"shapes": parse_shapes(shapes)}
+    shapes = flags["input_tensor_shape"].split(":") if flags["input_tensor_shape"] else []
+    return keywords | {"shapes": parse_shapes(shapes, flags["input_name"])}
 
 
 def _order(given: Sequence[str], specs: Sequence[TensorSpec], what: str) -> list[int]:
