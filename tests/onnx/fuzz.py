@@ -100,7 +100,7 @@ class Mutant:
             return
         try:
             tensor.CopyFrom(numpy_helper.from_array(self.altered(numpy_helper.to_array(tensor)), tensor.name))
-        except (KeyError, TypeError, ValueError):  # an earlier mutation broke it
+        except (KeyError, NotImplementedError, TypeError, ValueError):  # an earlier mutation broke it
             return
 
     def mutate_operand(self):

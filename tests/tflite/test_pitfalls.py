@@ -210,3 +210,16 @@ def test_misaligned_constants(backend):
 def test_bad_values_stop_the_run(op, backend):
     with pytest.raises(ulna.RunError, match=r"out of range|division by zero"):
         load(build(op), backend).run(*Graph(op).arrays)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        Op("RANGE", [0.0, np.complex64(3), 1.0], [result()]),
+        Op("BUCKETIZE", [np.complex64([1])], [result(np.int32)], "Bucketize", boundaries=[0.0]),
+    ],
+    ids=lambda op: op.kind,
+)
+def test_a_complex_number_never_passes_for_a_real_one(op):
+    with pytest.raises(ulna.ModelError, match="complex"):
+        load(build(op))

@@ -11,7 +11,7 @@ from ulna.formats.tflite.operators.operands import activate, integer, integers, 
 from ulna.formats.tflite.operators.registry import Plain, Use, operator
 from ulna.ir import Storage, Value
 from ulna.ops import Builder, constant, positive_axis
-from ulna.ops.checks import broadcast, require
+from ulna.ops.checks import broadcast, real_storage, require
 from ulna.ops.compose import rearrange, slicing
 
 
@@ -47,11 +47,13 @@ def zeros_like(b: Builder, use: Plain, x: Value) -> Value:
 
 @operator("RANGE")
 def arange(b: Builder, use: Plain, start: Value, limit: Value, delta: Value) -> Value:
+    dtype = real_storage(start.type, limit.type, delta.type).dtype
+    require(dtype.kind in "if", f"there is no range of {dtype}")
     first, end, step = (b.known(b.reshape(x, ()))[()] for x in (start, limit, delta))
     with np.errstate(all="ignore"):
-        steps = float((end - first) / step) if start.dtype.kind in "if" else math.nan
+        steps = float((end - first) / step)
     require(0 <= steps < 2**28, f"no range leads from {first} to {end} in steps of {step}")
-    counter = constant(np.arange(math.ceil(steps), dtype=start.storage.real_dtype))
+    counter = constant(np.arange(math.ceil(steps), dtype=dtype))
     return b.add(b.mul(counter, delta), start)
 
 
