@@ -1,7 +1,9 @@
 """The native way in from CPython: check the arrays, make the outputs, drop the GIL and walk a step table."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +35,7 @@ class Context(NamedTuple):
     parallel_for: int
     pool: int
     free_arenas: int
-    """The address of the head of a list of arenas. Each holds the next one's address just before itself."""
+    """The address of the head of a list of arenas, then its lock. Each holds the next one's address before itself."""
     new_arena: Callable[[], int]
     fail: Callable[[int], object]
     """Raises an error, given `step << 8 | fault`."""
@@ -64,6 +66,21 @@ class Entry:
     It returns `None` if an argument isn't exactly what the table expects. `self` is a tuple that starts with
     the `Context` as bytes, then the input and tensor counts and a record for each tensor as bytes.
     """
+
+    layout: tuple[int, ...] = (_TYPE, _ITEMS, _BYTES, _DATA)
+    """These differ between Pythons, which share one code cache, so they are part of the key."""
+    has_gil: bool = "t" not in sys.abiflags
+
+    @contextmanager
+    def _guarded(self, function: Function, free_arenas: Pointer) -> Iterator[None]:
+        """The GIL guards the list of arenas. A free-threaded Python needs a lock."""
+        if not self.has_gil:
+            with function.forever() as stop_if:
+                stop_if((free_arenas + WORD).atomic_update("xchg", function.constant(1, I64)).equals(0))
+                function.run("sched_yield", [])
+        yield
+        if not self.has_gil:
+            (free_arenas + WORD).atomic_store(function.constant(0, I64))
 
     def emit(self, module: Module, name: str) -> None:
         function = module.function(name)
@@ -126,10 +143,11 @@ class Entry:
                 abandon_if(item.load_pointer().is_null())
             (addresses + position * WORD).store((item.load_pointer() + _DATA).load_pointer())
 
-        taken = function.variable(field["free_arenas"].load_pointer())  # the GIL guards this list
-        is_new = taken.get().is_null()
-        with function.when(~is_new):
-            field["free_arenas"].store((taken.get() + -WORD).load_pointer())
+        with self._guarded(function, field["free_arenas"]):
+            taken = function.variable(field["free_arenas"].load_pointer())
+            is_new = taken.get().is_null()
+            with function.when(~is_new):
+                field["free_arenas"].store((taken.get() + -WORD).load_pointer())
         with function.when(is_new):
             address = function.call_for_pointer("PyObject_CallNoArgs", [field["new_arena"]])
             abandon_if(address.is_null())
@@ -138,8 +156,9 @@ class Entry:
         arena = taken.get()
         (bases + WORD * Base.ARENA).store(arena)
         status, step = self._walk(function, field, bases)
-        (arena + -WORD).store(field["free_arenas"].load_pointer())
-        field["free_arenas"].store(arena)
+        with self._guarded(function, field["free_arenas"]):
+            (arena + -WORD).store(field["free_arenas"].load_pointer())
+            field["free_arenas"].store(arena)
 
         with function.when(status > 0):
             code = function.call_for_pointer("PyLong_FromLongLong", [step << 8 | status.cast(I64)])
