@@ -12,7 +12,7 @@ from ulna.jit.stopwatch import now
 from ulna.jit.values import I32, I64
 from ulna.records import record
 
-_PERIOD, _THREADED_TRIALS, _LONE_TRIALS = 512, 5, 3
+_PERIOD, _THREADED_TRIALS, _LONE_TRIALS = 256, 12, 3
 _WALKER, _TABLE, _RUNS, _BEST_THREADED, _BEST_ALONE = (WORD * field for field in range(5))
 
 

@@ -128,8 +128,8 @@ class Function:
     def null(self) -> Pointer:
         return Pointer(self, "null")
 
-    def stack(self, size: int) -> Pointer:
-        return self._slot(f"[{size} x i8], align 16")
+    def stack(self, size: int, alignment: int = 16) -> Pointer:
+        return self._slot(f"[{size} x i8], align {alignment}")
 
     def _slot(self, kind: str) -> Pointer:
         pointer = Pointer(self, self._fresh("%s"))

@@ -17,7 +17,7 @@ from ulna.jit.lock import LOCK
 from ulna.jit.targets import Target
 from ulna.records import record
 
-_EMITTING_SOURCES = ("jit/**/*.py", "backends/cpu/kernels/*.py", "passes/formulas.py")
+_EMITTING_SOURCES = ("jit/**/*.py", "backends/cpu/kernels/*.py", "passes/formulas.py", "passes/expression.py")
 
 
 class Routine(Protocol):

@@ -1,8 +1,7 @@
 """Native worker threads, which never hold the GIL.
 
-A job's tasks are dealt into one queue for each thread. A thread drains its own queue, so that the same rows
-meet the same cache in step after step, and then steals. A job ends when its tasks are done, so a worker that
-is asleep or descheduled stalls no one.
+A job's tasks are dealt into one queue for each thread. A thread drains its own queue, and then steals. A job
+ends when its tasks are done, so a worker that is asleep stalls no one.
 """
 
 import ctypes
@@ -19,13 +18,13 @@ from ulna.jit.values import I32, I64, Pointer, Vec
 from ulna.memory import allocate
 from ulna.records import record
 
-_LINE = 128
+LINE = 128
 """Fields that different threads write lie this far apart."""
-_THREADS, _STOP, _REMAINING, _BUSY, _SLEEPING, _MUTEX, _CONDITION, _QUEUES = (_LINE * i for i in range(8))
+_THREADS, _STOP, _REMAINING, _BUSY, _SLEEPING, _MUTEX, _CONDITION, _QUEUES = (LINE * i for i in range(8))
 # A queue: one word with its next task in the low half and its end in the high half, then what a task needs.
 _TASK, _JOB, _POOL, _NUMBER = 8, 16, 24, 32
 
-_SPINS_BETWEEN_YIELDS = 64
+_SPINS_BETWEEN_YIELDS = 256
 _SPINS_BEFORE_SLEEP = 8192
 
 _libc = ctypes.CDLL(None)
@@ -37,7 +36,7 @@ def _drain(function: Function, pool: Pointer, own: Vec) -> Vec:
     worked = function.variable(function.constant(0, I64))
     with function.loop(threads) as turn:
         number = own + turn
-        queue = pool + _QUEUES + (number >= threads).select(number - threads, number) * _LINE
+        queue = pool + _QUEUES + (number >= threads).select(number - threads, number) * LINE
         with function.forever() as stop_if:
             word = queue.atomic_load(I64)
             stop_if(word & 0xFFFFFFFF >= word >> 32)
@@ -51,7 +50,7 @@ def _drain(function: Function, pool: Pointer, own: Vec) -> Vec:
     return worked.get() > 0
 
 
-def _spin(function: Function, count: Vec) -> None:
+def spin(function: Function, count: Vec) -> None:
     """Wait a moment. Now and then give way, in case the thread that we wait for shares this CPU."""
     function.target.pause(function)
     with function.when((count & (_SPINS_BETWEEN_YIELDS - 1)).equals(0)):
@@ -74,7 +73,7 @@ class ParallelFor:
         threads = (pool + _THREADS).load(I64)
         (pool + _REMAINING).atomic_store(count)
         with function.loop(threads) as number:
-            queue = pool + _QUEUES + number * _LINE
+            queue = pool + _QUEUES + number * LINE
             (queue + _TASK).store(task)
             (queue + _JOB).store(job)
             queue.atomic_store((count * number / threads) | (count * (number + 1) / threads) << 32)
@@ -89,7 +88,7 @@ class ParallelFor:
         with function.forever() as stop_if:
             stop_if((pool + _REMAINING).atomic_load(I64).equals(0))
             spins.set(spins.get() + 1)
-            _spin(function, spins.get())
+            spin(function, spins.get())
         (pool + _BUSY).atomic_store(count.constant(0))
         function.leave()
 
@@ -106,7 +105,7 @@ class Worker:
         with function.forever() as stop_if:
             stop_if((pool + _STOP).atomic_load(I64) > 0)
             idle.set(_drain(function, pool, own).select(own.constant(0), idle.get()) + 1)
-            _spin(function, idle.get())
+            spin(function, idle.get())
             with function.when(idle.get() > _SPINS_BEFORE_SLEEP):
                 function.run("pthread_mutex_lock", [pool + _MUTEX])
                 with function.when((pool + _STOP).atomic_load(I64).equals(0)):
@@ -122,7 +121,7 @@ class _Workers:
 
     def __init__(self, target: Target, threads: int, cpus: Sequence[int] | None) -> None:
         self.parallel_for, self._worker = library.load([ParallelFor(), Worker()], target)
-        self.memory = allocate(_QUEUES + threads * _LINE, _LINE)
+        self.memory = allocate(_QUEUES + threads * LINE, LINE)
         self._threads, self._cpus = threads, cpus
         self._handles: list[ctypes.c_void_p] = []
 
@@ -137,7 +136,7 @@ class _Workers:
         _libc.pthread_mutex_init(self._field(_MUTEX), None)
         _libc.pthread_cond_init(self._field(_CONDITION), None)
         for number in range(1, self._threads):
-            queue, handle = _QUEUES + number * _LINE, ctypes.c_void_p()
+            queue, handle = _QUEUES + number * LINE, ctypes.c_void_p()
             words[(queue + _POOL) // 8], words[(queue + _NUMBER) // 8] = self.memory.ctypes.data, number
             if _libc.pthread_create(
                 ctypes.byref(handle), None, ctypes.c_void_p(self._worker.address), self._field(queue)

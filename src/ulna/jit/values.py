@@ -414,3 +414,8 @@ class Pointer:
     def atomic_update(self, operation: str, value: Vec) -> Vec:
         """`add`, `sub` or `xchg`. The result is what was there before."""
         return value._new(f"atomicrmw {operation} {self}, {value} seq_cst")
+
+    def atomic_replace(self, old: Vec, new: Vec) -> Vec:
+        """Store `new` if `old` is there, and say whether it was."""
+        pair = self.function.assign(f"cmpxchg {self}, {old}, {new} seq_cst seq_cst")
+        return old._new(f"extractvalue {{{old.type}, i1}} {pair}, 1", BOOL)

@@ -1,7 +1,7 @@
 """Which addresses are taken at which steps."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ulna.memory.blocks import Block
 
@@ -25,8 +25,8 @@ class Occupancy:
         self._sometime: list[list[int]] = [[] for _ in range(2 * self._leaves)]
         """Taken by a block that starts in a node's time."""
 
-    def claim(self, block: Block, size: int) -> int:
-        """Take the lowest `size` addresses that are free for the block's lifetime."""
+    def claim(self, block: Block, size: int, wishes: Iterable[int] = ()) -> int:
+        """Take `size` addresses that are free for the block's lifetime: from one of `wishes`, or else the lowest."""
         if not size:
             return 0
         low = self._leaves + bisect_left(self._starts, block.first)
@@ -39,10 +39,17 @@ class Occupancy:
                 within.append(high - 1)
             low, high = (low + 1) >> 1, high >> 1
         lists = [*(self._throughout[node] for node in above), *(self._sometime[node] for node in within)]
-        start = _first_gap([ends for ends in lists if ends], size, self._patience)
+        lists = [ends for ends in lists if ends]
+        start = next((wish for wish in wishes if _is_free(lists, wish, size)), None)
+        if start is None:
+            start = _first_gap(lists, size, self._patience)
         for ends in (*(self._sometime[node] for node in above), *(self._throughout[node] for node in within)):
             _add_range(ends, start, start + size)
         return start
+
+
+def _is_free(lists: Sequence[list[int]], start: int, size: int) -> bool:
+    return all(bisect_right(ends, start) & ~1 == bisect_left(ends, start + size) for ends in lists)
 
 
 def _first_gap(lists: Sequence[list[int]], size: int, patience: int) -> int:

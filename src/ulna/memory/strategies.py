@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
+from ulna.memory.allocation import ALIGNMENT
 from ulna.memory.blocks import Block, Strategy, arena_size, peak_live
 from ulna.memory.occupancy import Occupancy
 
-_GOOD_ENOUGH = 1.05
+_GOOD_ENOUGH = 1.14
 """Packing stops when the arena is within this factor of the least possible."""
+_MAX_CENTRES = 12
 _MAX_RETRIES = 24
 _MAX_RETRIED_BLOCKS = 3000
 
@@ -28,18 +30,23 @@ def single_axis_priority_list(blocks: Sequence[Block]) -> list[int]:
 
 
 def offset_packing(blocks: Sequence[Block]) -> list[int]:
-    """Largest first, each block takes the lowest offset that is free for its lifetime.
+    """Largest first, each block goes in the middle of an earlier one's place, or else at the lowest free offset.
 
-    While that wastes memory, the blocks that stick out go to the front, and all are placed again.
+    Threads divide every tensor alike, so with the centres lined up, reused memory stays in the same core's cache.
+    While the layout wastes memory, the blocks that stick out go to the front, what lives beside the highest gives up
+    its centring, and all are placed again.
     """
     order, target = _largest_first(blocks), _GOOD_ENOUGH * peak_live(blocks)
-    best = offsets = _place(blocks, order)
+    centred = [True] * len(blocks)
+    best = offsets = _place(blocks, order, centred)
     for _ in range(min(_MAX_RETRIES, _MAX_RETRIED_BLOCKS // max(len(blocks), 1))):
         if arena_size(blocks, best) <= target:
             break
-        fits = [offset + block.aligned_size <= target for block, offset in zip(blocks, offsets, strict=True)]
-        order.sort(key=fits.__getitem__)
-        offsets = _place(blocks, order)
+        ends = [offset + block.aligned_size for block, offset in zip(blocks, offsets, strict=True)]
+        top = blocks[ends.index(max(ends))]
+        centred = [was and (b.last < top.first or b.first > top.last) for b, was in zip(blocks, centred, strict=True)]
+        order.sort(key=[end <= target for end in ends].__getitem__)
+        offsets = _place(blocks, order, centred)
         best = min(best, offsets, key=lambda layout: arena_size(blocks, layout))
     return best
 
@@ -48,10 +55,15 @@ def _largest_first(blocks: Sequence[Block]) -> list[int]:
     return sorted(range(len(blocks)), key=lambda index: (-blocks[index].size, blocks[index].first))
 
 
-def _place(blocks: Sequence[Block], order: Sequence[int]) -> list[int]:
+def _place(blocks: Sequence[Block], order: Sequence[int], centred: Sequence[bool]) -> list[int]:
     occupancy, offsets = Occupancy(blocks), [0] * len(blocks)
+    places: list[tuple[int, int]] = []
     for index in order:
-        offsets[index] = occupancy.claim(blocks[index], blocks[index].aligned_size)
+        size = blocks[index].aligned_size
+        middles = [start + (room - size) // (2 * ALIGNMENT) * ALIGNMENT for start, room in places if room >= size]
+        offsets[index] = occupancy.claim(blocks[index], size, middles if centred[index] else ())
+        if offsets[index] not in middles and len(places) < _MAX_CENTRES:
+            places.append((offsets[index], size))
     return offsets
 
 

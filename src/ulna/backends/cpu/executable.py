@@ -19,6 +19,7 @@ from ulna.jit.governor import GovernedWalker, Governor
 from ulna.jit.pool import ThreadPool
 from ulna.jit.steps import Walker
 from ulna.jit.stopwatch import Stopwatch, TimedWalker
+from ulna.jit.team import TeamWalker
 from ulna.memory import ALIGNMENT, Allocator
 from ulna.passes.formulas import Fault
 
@@ -47,8 +48,10 @@ class Compiled:
         self.pool = pool() if self.linked.is_threaded else None
         self.start, self.table = self.walker, _address(self.linked.table)
         """What a run calls, and with what."""
+        if self.pool:
+            (self.start,) = (self._team,) = library.load([TeamWalker(self.options.threads)], self.target)
         if self.pool and self.linked.cost < _GOVERNED_NANOSECONDS:
-            self._governor = Governor(self.walker.address, self.table)
+            self._governor = Governor(self._team.address, self.table)
             (self.start,), self.table = library.load([GovernedWalker()], self.target), self._governor.address
         self.steps = [_StepInfo(type(s.kernel).__name__.lower(), s.layers, s.macs) for s in context.program.steps]
         self._derived = context.used  # the backend shares these with later plans, but holds them only weakly
@@ -65,7 +68,7 @@ class _Arenas:
     def __init__(self, size: int, allocator: Allocator) -> None:
         self._size, self._allocator = size, allocator
         self._arenas: list[Array] = []
-        self.free = np.zeros(1, np.uintp)
+        self.free = np.zeros(2, np.uintp)
 
     def add(self) -> int:
         """The new arena's address, with room before it for the link of the free list."""

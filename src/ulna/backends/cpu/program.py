@@ -11,7 +11,7 @@ from ulna.backends.cpu.views import Address, Buffer
 from ulna.ir import Array
 from ulna.jit.library import Routine
 from ulna.jit.steps import WORD, Base, Row, pack_table
-from ulna.memory import Block, Strategy, plan_arena
+from ulna.memory import Block, Strategy, lifetimes, plan_arena
 
 Argument: TypeAlias = int | Address | Array
 """An array is one scalar parameter."""
@@ -20,8 +20,10 @@ MIN_TASK_NANOSECONDS = 100
 """Even a tiny step is divided as its neighbours are. A barrier costs less than moving rows between cores."""
 MIN_THREADED_NANOSECONDS = 20_000
 _MIN_TASK_IN_LOOPS = 5_000
-_TASK_NANOSECONDS = 50_000
+_TASK_NANOSECONDS = 200_000
 _MAX_TASKS_PER_THREAD = 8
+_MAX_STRETCH_NANOSECONDS = 20_000_000
+"""Signals are noticed only between stretches."""
 
 
 @dataclass(eq=False)
@@ -35,6 +37,10 @@ class Step:
     macs: int = 0
     ordered: bool = False
     """Whether its items must run one after another."""
+    joins: bool = False
+    """Whether each fraction of its items needs only the same fraction of the step before, and so no barrier."""
+    shares: int = 0
+    """If set, the only number of tasks into which it may be divided."""
     target: int = 0
     """The step at which to go on if the kernel jumps."""
 
@@ -42,6 +48,8 @@ class Step:
         tasks = min(self.items, int(self.cost // least))
         if self.ordered or threads == 1 or tasks < 2:
             return 1
+        if self.shares:
+            return self.shares
         each = min(max(int(self.cost / threads // _TASK_NANOSECONDS), 1), _MAX_TASKS_PER_THREAD)
         return min(tasks, threads * each)
 
@@ -54,16 +62,36 @@ class Program:
 
     def buffers(self) -> dict[Buffer, tuple[int, int]]:
         """Each buffer, with the first and last step that needs it."""
-        spans: dict[Buffer, tuple[int, int]] = {}
-        for number, step in enumerate(self.steps):
-            for argument in step.arguments:
-                if isinstance(argument, Address):
-                    spans[argument.buffer] = spans.get(argument.buffer, (number,))[0], number
+        spans = lifetimes([a.buffer for a in step.arguments if isinstance(a, Address)] for step in self.steps)
+        ends = list(range(len(self.steps)))
+        for number in reversed(ends[1:]):  # steps with no barrier between them run at the same time
+            if self.steps[number].joins:
+                ends[number - 1] = ends[number]
+        spans = {buffer: (first, ends[last]) for buffer, (first, last) in spans.items()}
         for loop in self.loops:  # what crosses a loop's edge must survive every round of it
             for buffer, (first, last) in spans.items():
                 if (first in loop) != (last in loop):
                     spans[buffer] = min(first, loop.start), max(last, loop.stop - 1)
         return spans
+
+
+def _mark_stretches(steps: Sequence[Step], rows: list[Row]) -> None:
+    """A stretch starts and ends with a divided phase, and no jump leaves or enters it."""
+    edges = {edge for number, step in enumerate(steps) if step.target for edge in (number, number + 1, step.target)}
+    stretch, phase, cost = None, 0, 0.0
+    for number, (step, row) in enumerate(zip(steps, rows, strict=True)):
+        if number in edges or cost > _MAX_STRETCH_NANOSECONDS:
+            stretch, cost = None, 0
+        if stretch is None and row.parts == 1:
+            continue
+        if stretch is None:
+            stretch = phase = number
+        elif not (step.joins or row.parts == rows[phase].parts == 1):
+            phase = number
+        cost += step.cost
+        rows[phase] = rows[phase]._replace(phase_end=number + 1)
+        if rows[phase].parts > 1:
+            rows[stretch] = rows[stretch]._replace(stretch_end=number + 1)
 
 
 class Linked:
@@ -120,4 +148,5 @@ class Linked:
             for step in program.steps
         ]
         self.is_threaded = any(row.parts > 1 for row in rows)
+        _mark_stretches(program.steps, rows)
         self.table = pack_table(rows, [[w for a in step.arguments for w in words(a)] for step in program.steps])

@@ -50,6 +50,8 @@ class Context:
     used: list[Array] = field(default_factory=list)
     program: Program = field(default_factory=Program)
     views: dict[Value, View] = field(default_factory=dict)
+    filled: set[Buffer] = field(default_factory=set)
+    """The buffers whose halos have been written."""
     layers: tuple[str, ...] = ()
     extra_weight_bytes: int = 0
     placement: Placement = field(

@@ -50,7 +50,9 @@ def _lane_channels(results: Results, lanes: int, vectors: int, valid: int) -> Se
 
 
 def _tile_table(problem: Problem, tensors: Sequence[View], height: int) -> Array:
-    rows = np.minimum(overlapping_starts(problem.rows, height)[:, None] + np.arange(height), problem.rows - 1)
+    share = problem.rows // problem.shares
+    own = np.minimum(overlapping_starts(share, height)[:, None] + np.arange(height), share - 1)
+    rows = np.concatenate([own + first for first in range(0, problem.rows, share)])
     return np.stack([problem.row_offsets(view)[rows] for view in (problem.x, *tensors)], axis=1)
 
 
@@ -70,7 +72,7 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
     target, tensors, epilogue = context.target, [problem.arrange(view) for view in results.tensors], results.epilogue
     width, steps, lanes = tensors[0].shape[-1], problem.steps(product), target.lanes(product.total)
     depth, is_packed = len(problem.taps) * steps, isinstance(weights, Packed)
-    work = Work(problem.rows, width, depth, vector_cycles(epilogue.expression))
+    work = Work(problem.rows // problem.shares, width, depth, vector_cycles(epilogue.expression))
     tile = choose_tile(context, product, work, (product, epilogue, (width, depth) if is_packed else None))
     valid, bursts = min(tile.vectors * lanes, width), _bursts(target, product, steps, tile, is_packed)
     order = _lane_channels(results, lanes, tile.vectors, valid) if is_packed else range(tile.vectors * lanes)
@@ -80,13 +82,14 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
         # The two rows in a register are cheaper to part once they are narrowed.
         blocks = blocks._replace(order=np.reshape(order, (-1, 2)).repeat(2, axis=0).ravel().tolist())
 
-    geometry = (problem.x.shape, problem.group_axes, tile.rows, *(view.byte_strides for view in (problem.x, *tensors)))
+    strides = tuple(view.byte_strides for view in (problem.x, *tensors))
+    geometry = (problem.x.shape, problem.group_axes, problem.shares, tile.rows, strides)
     tiles = context.cached(geometry, lambda: _tile_table(problem, tensors, tile.rows))
     new_runs = -(-len(problem.taps) // 3)  # neighbouring windows share most of theirs
     row_bytes = problem.run * new_runs * product.x.itemsize + width * tensors[0].dtype.itemsize
     weight_bytes = depth * product.depth * width * placed.dtype.itemsize
     chunk = tiles_in_chunk(len(tiles), tile.rows * row_bytes, weight_bytes, context.options.threads)
-    prefetch = 0
+    chunk, prefetch = chunk if problem.shares == 1 else len(tiles) // problem.shares, 0
     if is_packed and placed.address.buffer.size > _PREFETCHED_BYTES and chunk > 1:  # the next block, evenly
         prefetch = -(-placed.stride // (chunk * len(problem.taps) * -(-steps // max(bursts, default=1))))
 
@@ -98,4 +101,6 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
     problem.x.buffer.slack = max(problem.x.buffer.slack, -problem.run % product.depth * product.x.itemsize)
     lines = -(-prefetch // CACHE_LINE)
     kernel = Gemm(product, placed.dtype, tile.rows, tuple(blocks.order), valid, bursts, is_packed, lines, epilogue)
-    context.add(kernel, -(-len(tiles) // chunk) * len(columns), arguments, problem.groups * tile.cycles)
+    context.add(
+        kernel, -(-len(tiles) // chunk) * len(columns), arguments, problem.groups * problem.shares * tile.cycles
+    )

@@ -167,4 +167,6 @@ def fill_halo(context: Context, view: View, fill: Array) -> None:
     kernel = Nest(expression, (Access(view.dtype, None, 1),), 1, width, False, context.contracts)
     items = constant_address(np.stack([np.ones_like(starts), lengths, starts * itemsize], 1).astype(np.int32))
     arguments: list[Argument] = [items, view.address._replace(offset=0), 0, 0, *builder.parameters]
-    context.add(kernel, len(starts), arguments, 8 * len(starts) + int(lengths.sum()) / width)
+    step = context.add(kernel, len(starts), arguments, 8 * len(starts) + int(lengths.sum()) / width)
+    step.joins = view.buffer not in context.filled  # or the step before may be reading another fill
+    context.filled.add(view.buffer)

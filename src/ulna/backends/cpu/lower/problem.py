@@ -21,6 +21,8 @@ class Problem:
     run: int
     arrange: Callable[[View], View]
     """From the output's shape to `[*groups, *rows, channels]`."""
+    shares: int = 1
+    """Into how many equal parts the rows fall, if each must be the same fraction of the step's items."""
 
     @property
     def groups(self) -> int:

@@ -15,7 +15,7 @@ from ulna.backends.cpu.lower.problem import Problem
 from ulna.backends.cpu.lower.results import Results, image_tiles, overlapping_starts, starting_at_tile
 from ulna.backends.cpu.lower.sums import Sums
 from ulna.backends.cpu.lower.tiling import Work, best_tile
-from ulna.backends.cpu.views import Buffer, View
+from ulna.backends.cpu.views import Buffer, View, grid
 from ulna.ir import FLOAT32, Array, DType
 from ulna.jit.values import I16
 from ulna.memory import ALIGNMENT
@@ -26,6 +26,7 @@ MAX_EXTRA_BYTES = 96 * 2**20
 """Transformed filters are up to four times as large. This bounds what they add to a plan's weights."""
 _BAND_BYTES = 256 * 1024
 _MIN_BAND_TILES = 24
+_MIN_SHARE_TILES = 16
 _CACHED_WEIGHT_BYTES = 256 * 1024
 _STREAMED_BYTES_PER_CYCLE = 7
 _TRANSFORM_CYCLES = {2: (20, 25), 4: (70, 80)}
@@ -38,6 +39,8 @@ class Choice(NamedTuple):
     band: int
     """The tiles in a band."""
     extra_bytes: int
+    shares: int = 1
+    """If more than 1, each thread takes its own part of every band through all three steps, with no barrier."""
 
 
 def _with_streaming(cycles: float, weight_bytes: int) -> float:
@@ -58,7 +61,7 @@ def choose(context: Context, sums: Sums, op: Conv) -> Choice | None:
     if channels < lanes or outputs < lanes:
         return None
 
-    filter_bytes = channels * outputs * product.w.itemsize
+    filter_bytes, threads = channels * outputs * product.w.itemsize, context.options.threads
     direct = _with_streaming(
         best_tile(target, product, Work(batch * rows * columns, outputs, 9 * steps, 0)).cycles, 9 * filter_bytes
     )
@@ -74,23 +77,26 @@ def choose(context: Context, sums: Sums, op: Conv) -> Choice | None:
             continue
         tile_bytes = points * (channels * product.x.itemsize + outputs * product.total.itemsize)
         fitting = max(_BAND_BYTES, points * filter_bytes // 4) // tile_bytes
-        bands = max(round(tiles / max(fitting, _MIN_BAND_TILES) / context.options.threads), 1)
-        band = -(-tiles // (bands * context.options.threads)) * context.options.threads
+        # Unless the filters are the bulk of the traffic, every thread may as well read them all.
+        is_apart = points * filter_bytes <= _CACHED_WEIGHT_BYTES or tiles >= _MIN_SHARE_TILES * threads
+        shares = threads if is_apart else 1
+        bands = max(round(tiles / max(fitting, _MIN_BAND_TILES) / threads), 1)
+        band = -(-tiles // (bands * threads)) * threads
         products = _with_streaming(
-            points * best_tile(target, product, Work(band, outputs, steps, 0.5)).cycles, points * filter_bytes
+            shares * points * best_tile(target, product, Work(band // shares, outputs, steps, 0.5)).cycles,
+            shares * points * filter_bytes,
         )
         around = -(-channels // target.lanes(product.x)) * input_cycles + -(-outputs // lanes) * output_cycles
-        choices.append(Choice(bands * products + tiles * around, size, band, extra))
+        choices.append(Choice(bands * products + tiles * around, size, band, extra, shares))
     best = min(choices)
     return best if best.size else None
 
 
-def _planes(points: int, tiles: int, channels: int, dtype: DType) -> View:
-    """Planes are an odd number of cache lines apart, so that they spread over the cache's sets."""
-    stride = (-(-tiles * channels * dtype.itemsize // ALIGNMENT) | 1) * ALIGNMENT
-    return View(
-        Buffer(points * stride), Encoding(dtype), (points, tiles, channels), (stride // dtype.itemsize, channels, 1)
-    )
+def _planes(points: int, shares: int, tiles: int, channels: int, dtype: DType) -> View:
+    """`[point, share, tile, channel]`. Planes are an odd number of cache lines apart, to spread over its sets."""
+    stride = (-(-tiles * channels * dtype.itemsize // ALIGNMENT) | 1) * ALIGNMENT // dtype.itemsize
+    buffer = Buffer(shares * points * stride * dtype.itemsize)
+    return View(buffer, Encoding(dtype), (points, shares, tiles, channels), (stride, points * stride, channels, 1))
 
 
 def add_winograd(context: Context, sums: Sums, choice: Choice, x: View) -> None:
@@ -99,7 +105,8 @@ def add_winograd(context: Context, sums: Sums, choice: Choice, x: View) -> None:
     size, band, points = choice.size, choice.band, (choice.size + 2) ** 2
     results = sums.results(builder, builder.term("input", product.total))
     shape, channels, start = results.tensors[0].shape, x.shape[-1], context.position
-    inputs, products = _planes(points, band, channels, product.x), _planes(points, band, shape[-1], product.total)
+    inputs = _planes(points, choice.shares, band // choice.shares, channels, product.x)
+    products = _planes(points, choice.shares, band // choice.shares, shape[-1], product.total)
     tiles = image_tiles(x.strided(shape, x.strides), size, size)[:, :1]
     threads = context.options.threads
     share = -(-len(tiles) // threads)
@@ -112,7 +119,7 @@ def add_winograd(context: Context, sums: Sums, choice: Choice, x: View) -> None:
         return offsets[bands.ravel()]
 
     def within_band(view: View, rows: int) -> Array:
-        return np.tile(np.arange(band)[:, None] * view.byte_strides[1], (len(bands), rows))
+        return np.tile(grid(view.shape[1:3], view.byte_strides[1:3])[:, None], (len(bands), rows))
 
     def blocks(extent: int, dtype: DType) -> tuple[int, Array]:
         lanes = min(target.lanes(dtype), 1 << extent.bit_length() - 1)
@@ -141,10 +148,10 @@ def add_winograd(context: Context, sums: Sums, choice: Choice, x: View) -> None:
         taps = sums.matrix().reshape(3 * 3, -1).astype(np.float32)
         return (np.kron(matrix, matrix).astype(np.float32) @ taps).reshape(points, channels, -1)
 
-    plain = context.expression()
+    plain, rows = context.expression(), inputs.strided(inputs.shape[:3], inputs.strides[:3])
     add_gemm(
         context,
-        Problem(inputs.strided(inputs.shape[:2], inputs.strides[:2]), 1, np.zeros(1, np.int32), channels, lambda y: y),
+        Problem(rows, 1, np.zeros(1, np.int32), channels, lambda y: y, choice.shares),
         product,
         Packed(filters, lambda layout, compute: context.derived(sums.weights, (layout, "winograd", size), compute)),
         Results.of(context, plain, plain.term("input", product.total), products, np.zeros(1, product.total)),
@@ -172,9 +179,12 @@ def add_winograd(context: Context, sums: Sums, choice: Choice, x: View) -> None:
     )
 
     transform, multiply, finish = context.program.steps[start:]
+    if is_apart := choice.shares > 1:
+        transform.shares = multiply.shares = finish.shares = choice.shares
+        multiply.joins = finish.joins = True
     for first in range(band, band * len(bands), band):
         context.program.steps += [
-            replace(transform, arguments=starting_at_tile(transform.arguments, 1, first)),
+            replace(transform, arguments=starting_at_tile(transform.arguments, 1, first), joins=is_apart),
             multiply,
             replace(finish, arguments=starting_at_tile(finish.arguments, len(results.tensors), first)),
         ]
