@@ -6,13 +6,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import pytest
 
 from tests.jit.routines import answers
 from tests.support.commands import ROOT
-from ulna.jit import cache, compiler
+from ulna.jit import cache, compiler, library
 from ulna.jit.cache import DiskCache
+from ulna.jit.entry import Entry
 from ulna.jit.host import host_target
 
 
@@ -126,3 +128,11 @@ def test_the_size_is_bounded_and_the_oldest_entries_go(folder, monkeypatch):
         os.utime(folder / f"{number}.ulna-code", (number, number))
     assert 90_000 < sum(path.stat().st_size for path in folder.iterdir()) < 110_000
     assert disk.read("0") is None and disk.read("999") == bytes(500) and (folder / "notes.txt").exists()
+
+
+def test_pythons_that_lay_out_objects_differently_share_no_entry():
+    """A tuple's items moved in Python 3.14."""
+    ours = Entry()
+    assert tuple.__basicsize__ in ours.layout
+    other = replace(ours, layout=tuple(offset + 8 for offset in ours.layout))
+    assert library._symbol(ours, host_target()) != library._symbol(other, host_target())

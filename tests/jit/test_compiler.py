@@ -59,6 +59,11 @@ def test_no_page_is_ever_writable_and_executable(tmp_path):
     trace = ["strace", "-f", "-e", "trace=mmap,mprotect", "-o", tmp_path / "calls"]
     if subprocess.run([*trace, "true"]).returncode:
         pytest.skip("this system doesn't allow tracing")
-    subprocess.run([*trace, sys.executable, "-c", RUN], check=True)
-    calls = [line for line in (tmp_path / "calls").read_text().splitlines() if "PROT_EXEC" in line]
-    assert any("mprotect" in line for line in calls) and not [line for line in calls if "PROT_WRITE" in line]
+
+    def calls(program):
+        subprocess.run([*trace, sys.executable, "-c", program], check=True)
+        return [line for line in (tmp_path / "calls").read_text().splitlines() if "PROT_EXEC" in line]
+
+    ours, pythons = calls(RUN), calls("import ctypes")  # from 3.14, that maps libffi's page too
+    assert any("mprotect" in line for line in ours)
+    assert sum("PROT_WRITE" in line for line in ours) == sum("PROT_WRITE" in line for line in pythons)

@@ -97,7 +97,8 @@ def test_a_stateful_model_keeps_the_order_of_calls(backend):
 def test_closing_ends_the_threads(backend):
     before = threading.active_count()
     with ulna.load(models.arithmetic((1,)), backends=[backend]) as model:
-        jobs = [runner.submit([1], [2]) for runner in (model, model.context())]
+        runners = model, model.context()
+        jobs = [runner.submit([1], [2]) for runner in runners]
     assert all(job.done() for job in jobs) and threading.active_count() == before
 
 

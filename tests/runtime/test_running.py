@@ -29,7 +29,10 @@ def assert_right(result):
 
 class DLPackOnly:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array = array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
 
 
 def misaligned(x):

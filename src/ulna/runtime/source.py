@@ -26,7 +26,7 @@ class ModelFile:
 
     @classmethod
     def open(cls, name: str | os.PathLike[str]) -> ModelFile:
-        path = Path(name).expanduser().absolute()
+        path = Path(os.path.expanduser(name)).absolute()
         try:
             status = path.stat()
             if stat.S_ISDIR(status.st_mode):
