@@ -175,6 +175,30 @@ def inverted_bottleneck(dice):
     return graph_of(build, x)
 
 
+@generator("float32", "int8", "uint8")
+def dead_filters(dice):
+    x, hidden = dice.tensor((1, 9, 8, 12)), dice.pick(24, 40, 67)
+    pads = [dice.pick(0, 1), dice.pick(0, 1)]
+    steps = [
+        (Conv(Window((1, 1), (1, 1), (1, 1), ((0, 0),) * 2)), (hidden, 1, 1, 12)),
+        (Conv(Window((3, 3), (1, 1), (1, 1), ((pads[0], 0),) * 2), hidden), (hidden, 3, 3, 1)),
+        (Conv(Window((2, 2), (1, 1), (1, 1), ((0, pads[1]),) * 2)), (32, 2, 2, hidden)),
+        (Conv(Window((1, 1), (1, 1), (1, 1), ((0, 0),) * 2)), (5, 1, 1, 32)),
+    ]
+
+    def build(b, y):
+        for op, shape in steps:
+            weights, bias = dice.weights(shape, 0, y, 4 * math.prod(shape[1:]))
+            if shape[0] > 5:
+                nothing = weights.quantization.zero_points[0] if dice.quantized else dice.pick(0, 1e-30)
+                weights.data[dice.rng.random(shape[0]) < (0.7 if op.groups == 1 else 0.2)] = nothing
+            storage = dice.storage()
+            y = b.convert(b.clamp(b.apply(op, y, constant(weights.data, None, weights.quantization), bias), 0), storage)
+        return y
+
+    return graph_of(build, x)
+
+
 @generator(*NUMBERS[:3])
 def transposed_conv(dice):
     window, groups = dice.window(dice.pick(1, 2, 2)), dice.pick(1, 1, 2)

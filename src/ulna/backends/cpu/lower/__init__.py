@@ -8,6 +8,7 @@ from ulna.backends.cpu.lower import byte_pairs, control, convolution, indexing, 
 from ulna.backends.cpu.lower.context import Context
 from ulna.backends.cpu.lower.expansion import EXPANDED, Interpolate, MeanSquare, expand
 from ulna.backends.cpu.lower.placement import Placement
+from ulna.backends.cpu.lower.pruning import prune
 from ulna.backends.cpu.views import Buffer, View
 from ulna.ir import Graph, Node, Op, Value, is_float
 from ulna.ops import (
@@ -101,7 +102,7 @@ def _wanted_encoding(context: Context, value: Value, users: Sequence[Node]) -> E
 
 def lower_body(context: Context, graph: Graph, inputs: Sequence[View], wishes: Sequence[View] = ()) -> list[View]:
     """Add the graph's steps, and say where its outputs are: in `wishes` where that costs nothing."""
-    graph = expand(graph)
+    graph = expand(prune(context, graph))
     context.views.update(zip(graph.inputs, inputs, strict=True))
     outer = context.placement, context.layers
     context.placement = Placement(

@@ -1,0 +1,160 @@
+"""Leaving out the channels whose filters are dead, as weight decay and structured pruning leave them.
+
+Such a channel is one number everywhere. The reference follows that number through pointwise ops and depthwise
+convolutions to the next full convolution, whose bias takes it in.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ulna.backends.cpu.lower.context import Context
+from ulna.ir import FLOAT32, INT64, Array, Constant, Graph, Node, Quantization, Storage, TensorType, Value
+from ulna.ops import Builder, Clamp, Conv, Convert, Map, constant
+
+_NEGLIGIBLE = 2.0**-64
+"""A float filter this much smaller than its bias and than the layer's largest filter changes no bit of a sum."""
+_CHANNEL_MULTIPLE = 8
+
+
+def _has_plain_constants(node: Node) -> bool:
+    """Whether it is a convolution with a bias that can take in more products exactly."""
+    if not isinstance(node.op, Conv) or len(node.inputs) != 3 or not node.output.type.size:
+        return False
+    x, weights, bias = node.inputs
+    if (
+        not (weights.constant and bias.constant and x.type.size)
+        or x.storage.is_per_axis
+        or node.output.storage.is_per_axis
+    ):
+        return False
+    if not (x.quantization and weights.quantization and bias.quantization):
+        return x.dtype == weights.dtype == bias.dtype == FLOAT32
+    ratios = x.quantization.scale * weights.quantization.scales.astype(np.float64) / bias.quantization.scales
+    return not weights.quantization.axis and np.abs(ratios - 1).max() < 1e-6
+
+
+def _dead_filters(node: Node) -> Array:
+    """Which filters can't move the result from their bias: in a quantized layer, not by a step."""
+    x, weights, bias = node.inputs
+    filters, result = weights.data.reshape(weights.shape[0], -1), node.output.storage
+    ends = np.stack([filters.min(1), filters.max(1)], 1).reshape(-1, *[1] * (weights.rank - 2), 2)
+    sizes = np.abs(weights.storage.decode(ends)).max(-1).ravel().astype(np.float64) * filters.shape[1]
+    if x.quantization and result.quantization:
+        reach = sizes * np.abs(x.storage.decode(np.array(x.storage.bounds))).max()
+        return np.asarray(result.encode(bias.real_data - reach) == result.encode(bias.real_data + reach))
+    return np.asarray((sizes <= _NEGLIGIBLE * np.minimum(np.abs(bias.real_data), sizes.max())) & (sizes.max() < np.inf))
+
+
+def _taken(value: Value, axis: int, kept: Array) -> Value:
+    """Some of a constant's channels, under a key that every plan arrives at."""
+    assert value.constant
+    quantization, axis = value.quantization, axis % value.rank
+    if quantization and quantization.axis == axis:
+        quantization = Quantization(quantization.scales[kept], quantization.zero_points[kept], axis)
+    kind = TensorType((*value.shape[:axis], len(kept), *value.shape[axis + 1 :]), Storage(value.dtype, quantization))
+    return Value(
+        kind, constant=Constant(lambda: value.data.take(kept, axis), (value.constant.key, axis, kept.tobytes()))
+    )
+
+
+class _Pruner:
+    def __init__(self, context: Context, graph: Graph) -> None:
+        self._context, self._outputs, self._users = context, set(graph.outputs), graph.users()
+        self.operands: dict[Node, list[Value]] = {}
+        """The new constants of the convolutions that change."""
+
+    def _constants(self, node: Node) -> list[Value]:
+        return self.operands.get(node, list(node.inputs[1:]))
+
+    def _dead(self, node: Node) -> Array:
+        x, weights, bias = node.inputs
+        assert bias.constant
+        question = ("dead", bias.constant.key, bias.storage, x.storage, node.output.storage)
+        return self._context.derived(weights, question, partial(_dead_filters, node))
+
+    def _path(self, node: Node) -> list[Node]:
+        """The nodes that alone read `node`, channel by channel, and then the convolution that mixes the channels."""
+        path, value = [], node.output
+        while len(users := self._users.get(value, [])) == 1 and value not in self._outputs:
+            (user,), channels = users, value.shape[-1]
+            if isinstance(user.op, Conv) and _has_plain_constants(user):
+                if user.op.groups == 1:
+                    return [*path, user]
+                if not user.op.groups == channels == user.output.shape[-1]:
+                    break
+            elif (
+                not isinstance(user.op, Map | Clamp | Convert)
+                or user.output.shape != value.shape
+                or user.output.storage.is_per_axis
+                or any(x is not value and not _is_scalar(x) for x in user.inputs)
+            ):
+                break
+            path.append(user)
+            value = user.output
+        return []
+
+    def prune(self, node: Node) -> None:
+        if not (path := self._path(node)):
+            return
+        channels, is_level = node.output.shape[-1], self._dead(node)
+        if not _spare(channels, int(is_level.sum())):
+            return
+        b, storage = Builder(), node.output.storage
+        levels = constant(storage.encode(node.inputs[2].real_data), quantization=storage.quantization)
+        levels = b.reshape(levels, (1,) * (node.output.rank - 1) + (channels,))
+        for user in path:
+            op, storage = user.op, user.output.storage
+            if not isinstance(op, Conv):
+                levels = b.apply(op, *(x if x.constant else levels for x in user.inputs), storage=storage)
+                continue
+            is_level = is_level & np.isfinite(numbers := levels.real_data.ravel())
+            if any(map(any, op.window.pads)):  # at the edges the window meets zeros too
+                is_level &= (numbers == 0) | (self._dead(user) if op.groups > 1 else False)
+            if op.groups > 1:
+                whole = Conv(replace(op.window, pads=((0, 0),) * len(op.window.size)), channels)
+                patch = b.broadcast(levels, (1, *op.window.spans, channels))
+                levels = b.apply(whole, patch, *user.inputs[1:], storage=storage)
+        dead = np.flatnonzero(is_level)
+        if count := _spare(channels, len(dead)):
+            self._drop(dead[:count], levels, node, path)
+
+    def _drop(self, dropped: Array, levels: Value, node: Node, path: list[Node]) -> None:
+        kept, (weights, bias) = np.delete(np.arange(levels.shape[-1]), dropped), path[-1].inputs[1:]
+        gained = _taken(weights, -1, dropped).real_data * levels.real_data.ravel()[dropped].astype(np.float64)
+        storage = Storage(INT64, bias.quantization) if bias.quantization else bias.storage
+        total = storage.encode(bias.real_data + gained.reshape(len(gained), -1).sum(1))
+        new_bias = constant(total, quantization=bias.quantization)
+        self.operands[path[-1]] = [_taken(weights, -1, kept), new_bias]
+        for conv in (node, *path[:-1]):
+            if isinstance(conv.op, Conv):
+                self.operands[conv] = [_taken(value, 0, kept) for value in self._constants(conv)]
+
+
+def _is_scalar(value: Value) -> bool:
+    return value.constant is not None and value.type.size == 1
+
+
+def _spare(channels: int, dead: int) -> int:
+    """How many channels can go, with whole registers left. Fewer than a sixteenth aren't worth a new shape."""
+    spare = channels - max(-(-(channels - dead) // _CHANNEL_MULTIPLE), 1) * _CHANNEL_MULTIPLE
+    return spare if 16 * spare >= channels else 0
+
+
+def prune(context: Context, graph: Graph) -> Graph:
+    pruner = _Pruner(context, graph)
+    for node in graph.nodes:
+        if isinstance(node.op, Conv) and node.op.groups == 1 and _has_plain_constants(node):
+            pruner.prune(node)
+    if not pruner.operands:
+        return graph
+    b = Builder()
+    new = {value: b.input(value.type) for value in graph.inputs}
+    for node in graph.nodes:
+        op, operands, b.layers = node.op, [new.get(value, value) for value in node.inputs], node.layers
+        if isinstance(op, Conv) and node in pruner.operands:
+            operands[1:] = pruner.operands[node]
+            op = replace(op, groups=operands[0].shape[-1] // operands[1].shape[-1])
+        new.update(zip(node.outputs, b.apply_all(op, operands, [y.storage for y in node.outputs]), strict=True))
+    return b.graph(new.get(value, value) for value in graph.outputs)
