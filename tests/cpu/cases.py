@@ -138,6 +138,15 @@ def conv(dice):
     return dice.layer(Conv(window, groups), x, *weights[: dice.pick(1, 2, 2)])
 
 
+@generator(*NUMBERS)
+def few_outputs(dice):
+    window, groups = dice.window(dice.pick(1, 2)), dice.pick(1, 1, 2)
+    channels, outputs = dice.pick(8, 11, 32, 67, 200), groups * dice.pick(1, 1, 2, 3, 4, 6, 9)
+    x = dice.image(window, groups * channels)
+    weights = dice.weights((outputs, *window.size, channels), 0, x, math.prod(window.size) * channels)
+    return dice.layer(Conv(window, groups), x, *weights)
+
+
 @generator(*NUMBERS[:3])
 def conv_3x3(dice):
     window = Window((3, 3), (1, 1), (1, 1), dice.pick(((1, 1), (1, 1)), ((0, 0), (0, 2))))

@@ -51,7 +51,7 @@ class Totals(NamedTuple):
 
     vector: Vec
     pixels: tuple[Pixel, ...]
-    """The lanes are shared equally among these."""
+    """The lanes are shared equally among these. An empty one is padding."""
     first_lane: int
     """Its place among the block's lanes."""
 
@@ -166,18 +166,18 @@ class Finisher:
             if self._loads_cost and term not in self._addends:
                 return self._load(self._walk.columns, first, dtype, lanes)
             return (self._walk.columns + first * dtype.itemsize).load(dtype, lanes)
-        pointer, *others = (pixel[1 + self._epilogue.strided.index(term.detail)] for pixel in totals.pixels)
-        if kind == "uniform" and others:
-            return join(
-                [self._load(own, 0, dtype, 1).spread(lanes // len(totals.pixels)) for own in (pointer, *others)]
-            )
+        pointers = [
+            (pixel or totals.pixels[0])[1 + self._epilogue.strided.index(term.detail)] for pixel in totals.pixels
+        ]
+        each = lanes // len(pointers)
         if kind == "uniform":
-            return self._load(pointer, 0, dtype, 1)
-        wanted = [min(channel, self._valid - 1) for channel in self._channels[totals.first_lane :][:lanes]]
+            elements = [self._load(pointer, 0, dtype, 1) for pointer in pointers]
+            return elements[0] if each == lanes else join([element.spread(each) for element in elements])
+        wanted = [min(channel, self._valid - 1) for channel in self._channels[totals.first_lane :][:each]]
         first, count = (wanted[0], wanted[-1] + 1 - wanted[0])
         if count > lanes:
             first, count = 0, self._valid
-        return self._load(pointer, first, dtype, count).shuffle(channel - first for channel in wanted)
+        return join([self._load(own, first, dtype, count).shuffle(c - first for c in wanted) for own in pointers])
 
     def finish(self, all_totals: Sequence[Totals], together: int = 1) -> None:
         """Each `together` registers hold a run of channels."""
@@ -202,16 +202,15 @@ class Finisher:
 
     def _store(self, results: Vec, order: Sequence[int], group: Sequence[Totals]) -> None:
         """`order` gives each lane's position among the lanes of `group`; later positions are padding."""
-        lanes, outputs = group[0].vector.lanes, list(dict.fromkeys(p[0] for totals in group for p in totals.pixels))
+        lanes, pixels = group[0].vector.lanes, list(dict.fromkeys(p for totals in group for p in totals.pixels if p))
+        outputs, padding = [pixel[0] for pixel in pixels], (len(pixels), self._valid)
         places = [
-            (
-                outputs.index(totals.pixels[lane * len(totals.pixels) // lanes][0]),
-                self._channels[totals.first_lane + lane],
-            )
+            (pixels.index(pixel), self._channels[totals.first_lane + lane]) if pixel else padding
             for totals in group
             for lane in range(lanes)
+            for pixel in [totals.pixels[lane * len(totals.pixels) // lanes]]
         ]
-        places += [(len(outputs), self._valid)] * (results.lanes - len(places))
+        places += [padding] * (results.lanes - len(places))
         results = results.shuffle(sorted(range(results.lanes), key=lambda lane: places[order[lane]]))
         for output, members in groupby(enumerate(sorted(places)), key=lambda member: member[1][0]):
             if run := [(lane, channel) for lane, (_, channel) in members if channel < self._valid]:

@@ -7,13 +7,14 @@ import numpy as np
 from ulna.backends.cpu.kernels.gemm import CACHE_LINE, Gemm
 from ulna.backends.cpu.kernels.quantized import final_quantize
 from ulna.backends.cpu.lower.context import Context, table
+from ulna.backends.cpu.lower.dots import DotsTile, add_dots, best_dots
 from ulna.backends.cpu.lower.packing import Blocks, Packed, place
 from ulna.backends.cpu.lower.problem import Problem
 from ulna.backends.cpu.lower.results import Results, overlapping_starts
 from ulna.backends.cpu.lower.tiling import Tile, Work, choose_tile, tiles_in_chunk
 from ulna.backends.cpu.program import Argument
 from ulna.backends.cpu.views import View
-from ulna.ir import INT32, Array
+from ulna.ir import INT32
 from ulna.jit.targets import Product, Target
 from ulna.jit.targets.portable import pack_order
 from ulna.jit.values import I16
@@ -49,13 +50,6 @@ def _lane_channels(results: Results, lanes: int, vectors: int, valid: int) -> Se
     return [start + order.index(lane) for start in range(0, len(natural), len(order)) for lane in range(len(order))]
 
 
-def _tile_table(problem: Problem, tensors: Sequence[View], height: int) -> Array:
-    share = problem.rows // problem.shares
-    own = np.minimum(overlapping_starts(share, height)[:, None] + np.arange(height), share - 1)
-    rows = np.concatenate([own + first for first in range(0, problem.rows, share)])
-    return np.stack([problem.row_offsets(view)[rows] for view in (problem.x, *tensors)], axis=1)
-
-
 def _burst_tables(problem: Problem, product: Product, bursts: Sequence[int]) -> list[Argument]:
     arguments: list[Argument] = []
     done, step_bytes = 0, product.depth * product.x.itemsize
@@ -67,6 +61,17 @@ def _burst_tables(problem: Problem, product: Product, bursts: Sequence[int]) -> 
     return arguments
 
 
+def _better_dots(context: Context, problem: Problem, product: Product, work: Work, tile: Tile) -> DotsTile | None:
+    """Its order of addition depends on the target, so floats take it only where their last bits may."""
+    lanes = context.target.lanes(product.total)
+    is_plain = product.rows == problem.shares == 1 and not product.paired and product != context.target.half_product
+    if not (is_plain and (context.contracts or product.total == INT32)) or work.channels > 4 * lanes:
+        return None
+    steps = len(problem.taps) * -(-problem.run // (lanes * product.depth))
+    dots = best_dots(context.target, product, work._replace(steps=steps))
+    return dots if dots.cycles < 0.9 * tile.cycles else None
+
+
 def add_gemm(context: Context, problem: Problem, product: Product, weights: Packed | View, results: Results) -> None:
     """Run-time `weights` are shaped `[*groups, taps * run, channels]`."""
     target, tensors, epilogue = context.target, [problem.arrange(view) for view in results.tensors], results.epilogue
@@ -74,6 +79,9 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
     depth, is_packed = len(problem.taps) * steps, isinstance(weights, Packed)
     work = Work(problem.rows // problem.shares, width, depth, vector_cycles(epilogue.expression))
     tile = choose_tile(context, product, work, (product, epilogue, (width, depth) if is_packed else None))
+    if isinstance(weights, Packed) and (dots := _better_dots(context, problem, product, work, tile)):
+        add_dots(context, problem, product, weights, results, dots)
+        return
     valid, bursts = min(tile.vectors * lanes, width), _bursts(target, product, steps, tile, is_packed)
     order = _lane_channels(results, lanes, tile.vectors, valid) if is_packed else range(tile.vectors * lanes)
     blocks = Blocks(overlapping_starts(width, valid), order, width)
@@ -84,7 +92,7 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
 
     strides = tuple(view.byte_strides for view in (problem.x, *tensors))
     geometry = (problem.x.shape, problem.group_axes, problem.shares, tile.rows, strides)
-    tiles = context.cached(geometry, lambda: _tile_table(problem, tensors, tile.rows))
+    tiles = context.cached(geometry, lambda: problem.tile_table(tensors, tile.rows))
     new_runs = -(-len(problem.taps) // 3)  # neighbouring windows share most of theirs
     row_bytes = problem.run * new_runs * product.x.itemsize + width * tensors[0].dtype.itemsize
     weight_bytes = depth * product.depth * width * placed.dtype.itemsize
@@ -93,9 +101,7 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
     if is_packed and placed.address.buffer.size > _PREFETCHED_BYTES and chunk > 1:  # the next block, evenly
         prefetch = -(-placed.stride // (chunk * len(problem.taps) * -(-steps // max(bursts, default=1))))
 
-    offsets = [problem.group_offsets(problem.x).repeat(len(blocks.starts)), placed.offsets]
-    offsets += [(problem.group_offsets(y)[:, None] + blocks.starts * y.byte_strides[-1]).ravel() for y in tensors]
-    columns = (np.arange(problem.groups)[:, None, None] * width + blocks.columns).reshape(-1, len(blocks.order))
+    columns, offsets = problem.blocks(tensors, blocks.starts, blocks.columns, placed.offsets)
     arguments = results.arguments(problem.x, placed.address, columns, offsets, tiles, chunk)
     arguments += [*_burst_tables(problem, product, bursts), placed.stride, prefetch, *results.parameters]
     problem.x.buffer.slack = max(problem.x.buffer.slack, -problem.run % product.depth * product.x.itemsize)

@@ -1,8 +1,11 @@
 """What the matrix kernel is asked to compute."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from ulna.backends.cpu.lower.results import overlapping_starts
 from ulna.backends.cpu.views import View, grid
 from ulna.ir import Array
 from ulna.jit.targets import Product
@@ -42,3 +45,17 @@ class Problem:
     def row_offsets(self, view: View) -> Array:
         axes = slice(self.group_axes, len(self.x.shape))
         return grid(view.shape[axes], view.byte_strides[axes])
+
+    def tile_table(self, tensors: Sequence[View], height: int) -> Array:
+        """`[tile, tensor, row]`: the offsets in x and in each of the arranged `tensors`."""
+        share = self.rows // self.shares
+        own = np.minimum(overlapping_starts(share, height)[:, None] + np.arange(height), share - 1)
+        rows = np.concatenate([own + first for first in range(0, self.rows, share)])
+        return np.stack([self.row_offsets(view)[rows] for view in (self.x, *tensors)], axis=1)
+
+    def blocks(self, tensors: Sequence[View], starts: Array, lanes: Array, weights: Array) -> tuple[Array, list[Array]]:
+        """For every group's blocks of columns: each lane's channel, and the offsets in x, the weights and `tensors`."""
+        offsets = [self.group_offsets(self.x).repeat(len(starts)), weights]
+        offsets += [(self.group_offsets(y)[:, None] + starts * y.byte_strides[-1]).ravel() for y in tensors]
+        channels = np.arange(self.groups)[:, None, None] * tensors[0].shape[-1] + lanes
+        return channels.reshape(-1, lanes.shape[1]), offsets
