@@ -22,7 +22,8 @@ def assert_same(got, want):
         for ours, theirs in zip(got, want, strict=True):
             assert_same(ours, theirs)
     elif isinstance(want, np.ndarray):
-        np.testing.assert_allclose(got, want, atol=1e-5, strict=True)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        np.testing.assert_allclose(got, want, atol=1e-5)
     else:
         assert got == want
 

@@ -44,6 +44,10 @@ def shortened(name: str) -> str:
     return name if len(name) <= _WIDEST_NAME else f"{name[:half]}…{name[1 - half :]}"
 
 
+def devices(by_backend: Mapping[str, str]) -> str:
+    return "; ".join(f"{name}: {device}" for name, device in by_backend.items())
+
+
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A title that starts with `>` is for a column that is aligned right."""
     lines = [[title.lstrip(">") for title in titles], *([printable(str(cell)) for cell in row] for row in rows)]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ulna.cli import options
-from ulna.cli.display import print_json, say, shortened, table
+from ulna.cli.display import devices, print_json, say, shortened, table
 
 if TYPE_CHECKING:
     from ulna.tools.inspection import LayerReport, TensorReport
@@ -70,7 +70,7 @@ def inspect(path: str, **given: Any) -> None:
         "Operators": ", ".join(f"{count} {kind}" for kind, count in report.operators.items()),
         "MACs": "" if report.macs is None else f"{report.macs:,}",
         "Memory": ", ".join(f"{part} {size(count)}" for part, count in report.memory.items() if count),
-        "Backends": ", ".join(f"{name} ({device})" for name, device in report.backends.items()),
+        "Backends": devices(report.backends),
         "Signatures": ", ".join(report.signatures),
         "Metadata": ", ".join(metadata),
         "Incomplete": report.note,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ulna.cli import options
-from ulna.cli.display import print_json, say, table
+from ulna.cli.display import devices, print_json, say, table
 
 if TYPE_CHECKING:
     from ulna.tools.running import Output, Run
@@ -106,7 +106,7 @@ def bench(path: str, files: list[str], seconds: float, runs: int | None, **given
     if given["as_json"]:
         print_json({**vars(timing), "load": loading, "backends": backends})
         return
-    say(f"Loaded in {duration(loading)}, on {', '.join(f'{name} ({device})' for name, device in backends.items())}")
+    say(f"Loaded in {duration(loading)} for {devices(backends)}")
     times = map(duration, (timing.min, timing.p50, timing.p90, timing.p99, timing.mean))
     rate = f"{1 / timing.mean:,.1f}"
     table([">Runs", ">min", ">p50", ">p90", ">p99", ">mean", ">Runs a second"], [[f"{timing.runs:,}", *times, rate]])
