@@ -149,10 +149,21 @@ def few_outputs(dice):
 
 @generator(*NUMBERS[:3])
 def conv_3x3(dice):
-    window = Window((3, 3), (1, 1), (1, 1), dice.pick(((1, 1), (1, 1)), ((0, 0), (0, 2))))
+    return _unstrided(dice, (3, 3), dice.pick((1, 1), (1, 1), (2, 3)))
+
+
+@generator("float32", "int8")
+def other_transformed_windows(dice):
+    size = dice.pick((3,), (1, 3), (3, 1), *([] if dice.quantized else [(5,), (7, 1), (1, 4), (2, 2), (5, 5), (3, 5)]))
+    return _unstrided(dice, size, tuple(dice.pick(1, 1, 2) for _ in size))
+
+
+def _unstrided(dice, size, dilations):
+    window = Window(size, (1,) * len(size), dilations, (dice.pick((1, 1), (0, 0), (0, 2)),) * len(size))
     channels, outputs = dice.pick(16, 17, 32, 40, 64), dice.pick(16, 24, 33, 64)
-    x = dice.tensor((dice.pick(1, 1, 2), dice.between(7, 34), dice.between(7, 34), channels))
-    return dice.layer(Conv(window), x, *dice.weights((outputs, 3, 3, channels), 0, x, 9 * channels))
+    extents = [span + dice.between(4, 31) for span in window.spans]
+    x = dice.tensor((dice.pick(1, 1, 2), *extents, channels))
+    return dice.layer(Conv(window), x, *dice.weights((outputs, *size, channels), 0, x, math.prod(size) * channels))
 
 
 @generator(*NUMBERS)

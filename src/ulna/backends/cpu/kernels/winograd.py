@@ -1,7 +1,7 @@
-"""Winograd's transforms, which turn a 3×3 convolution into a few matrix products with far fewer multiplications.
+"""Winograd's transforms, which turn a convolution into a few matrix products with far fewer multiplications.
 
-A tile of `size`² outputs comes from `(size + 2)`² products: the filter and the input are evaluated as polynomials
-at 0, at pairs of points ±p and at infinity, multiplied, and interpolated. On integers every step is exact.
+Along an axis, `size` outputs come from `size + taps - 1` products: the filter and the input are evaluated as
+polynomials at 0, at pairs of points ±p and at infinity, multiplied, and interpolated. On integers every step is exact.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +21,19 @@ _MAX_FILTER_GROWTH = 7
 """Squared, and times 255, this still fits in an int16."""
 
 
+_FLOAT_POINTS = {4: (1,), 6: (0.625, 1.5), 8: (0.5, 1, 1.875)}
+"""Points nearer to 1 than the usual ±1 and ±2 lose about a third as much in float32."""
+
+
+class Axis(NamedTuple):
+    size: int
+    taps: int
+
+    @property
+    def points(self) -> int:
+        return self.size + self.taps - 1
+
+
 class Transforms(NamedTuple):
     inputs: Array
     filters: Array
@@ -30,20 +43,21 @@ class Transforms(NamedTuple):
 
 
 @cache
-def transforms(size: int, integer: bool) -> Transforms:
-    """Points nearer to 1 than the usual ±1 and ±2 lose about a third as much in float32."""
-    pairs = (1,) if size == 2 else (1, 2) if integer else (0.625, 1.5)
+def transforms(axis: Axis, integer: bool) -> Transforms:
+    if axis.points == 1:
+        return Transforms(np.eye(1), np.eye(1), np.eye(1), 1)
+    pairs = range(1, axis.points // 2) if integer else _FLOAT_POINTS[axis.points]
     points = np.array([0, *(sign * p for p in pairs for sign in (1, -1))], np.float64)
     others = [np.delete(points, i) for i in range(len(points))]
     inputs = np.array([*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]])
     norms = np.array([*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1])
-    filters, outputs = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (3, size))
+    outputs, filters = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in axis)
     if not integer:
         return Transforms(inputs, filters / norms[:, None], outputs.T, 1)
     common = int(np.lcm.reduce(norms.astype(int)))
     filters *= (common / norms)[:, None]
     halvings = np.maximum(np.ceil(np.log2(np.abs(filters).sum(1) / _MAX_FILTER_GROWTH)), 0)[:, None]
-    return Transforms(inputs, filters / 2**halvings, (outputs * 2**halvings).T, common**2)
+    return Transforms(inputs, filters / 2**halvings, (outputs * 2**halvings).T, common)
 
 
 def _combination(weights: Sequence[float], values: Sequence[Vec]) -> Vec:
@@ -57,6 +71,8 @@ def _combination(weights: Sequence[float], values: Sequence[Vec]) -> Vec:
 
 def _evaluate(matrix: Array, values: Sequence[Vec]) -> list[Vec]:
     """`matrix @ values`. The rows for ±p are one half plus or minus another."""
+    if len(values) == 1:
+        return list(values)
     results = [_combination(matrix[0], values)]
     for plus, minus in zip(matrix[1:-1:2], matrix[2:-1:2], strict=True):
         even, odd = _combination((plus + minus) / 2, values), _combination((plus - minus) / 2, values)
@@ -66,6 +82,8 @@ def _evaluate(matrix: Array, values: Sequence[Vec]) -> list[Vec]:
 
 def _interpolate(matrix: Array, values: Sequence[Vec]) -> list[Vec]:
     """`matrix @ values`. A row takes either the sum or the difference of the values at ±p."""
+    if len(values) == 1:
+        return list(values)
     pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
     paired = [[a + b for a, b in pairs], [a - b for a, b in pairs]]
     return [
@@ -94,22 +112,23 @@ class WinogradInput:
 
     dtype: DType
     stored: DType
-    size: int
+    axes: tuple[Axis, Axis]
     lanes: int
     pixel_bytes: int
 
     def emit(self, module: Module, name: str) -> None:
-        kernel, matrix = Kernel(module, name, contracts=True), transforms(self.size, self.dtype.kind == "i").inputs
+        kernel = Kernel(module, name, contracts=True)
+        down, across = (transforms(axis, self.dtype.kind == "i").inputs for axis in self.axes)
         walk, row_bytes, plane_bytes = Walk(kernel, Epilogue((), (), True), 1), kernel.number(), kernel.number()
         with walk.items(), walk.tiles():
             next_row, next_plane = _planes(walk.x(0), row_bytes), _planes(walk.pixel(0)[0], plane_bytes)
-            rows = [next_row() for _ in matrix]
+            rows = [next_row() for _ in down]
             columns = [
-                _evaluate(matrix, [(row + column * self.pixel_bytes).load(self.dtype, self.lanes) for row in rows])
-                for column in range(len(matrix))
+                _evaluate(down, [(row + column * self.pixel_bytes).load(self.dtype, self.lanes) for row in rows])
+                for column in range(len(across))
             ]
             for row in zip(*columns, strict=True):
-                for value in _evaluate(matrix, row):
+                for value in _evaluate(across, row):
                     next_plane().store(value.cast(self.stored))
         kernel.finish()
 
@@ -119,7 +138,7 @@ class WinogradOutput:
     """Arguments: those of `Walk`, whose x is the products; the bytes between their planes."""
 
     dtype: DType
-    size: int
+    axes: tuple[Axis, Axis]
     lanes: int
     pixel_bytes: tuple[int, ...]
     """Between a row's pixels in the output and each strided operand."""
@@ -127,19 +146,23 @@ class WinogradOutput:
 
     def emit(self, module: Module, name: str) -> None:
         kernel = Kernel(module, name, self.epilogue.contracts)
-        _, _, matrix, excess = transforms(self.size, self.dtype.kind == "i")
-        walk, plane_bytes, points = Walk(kernel, self.epilogue, self.size), kernel.number(), range(self.size + 2)
+        down, across = (transforms(axis, self.dtype.kind == "i") for axis in self.axes)
+        walk, plane_bytes = Walk(kernel, self.epilogue, self.axes[0].size), kernel.number()
         with walk.items(), walk.tiles():
             next_plane, bias = _planes(walk.x(0), plane_bytes), walk.columns.load(self.dtype, self.lanes)
-            rows = [_interpolate(matrix, [next_plane().load(self.dtype, self.lanes) for _ in points]) for _ in points]
-            finisher = Finisher(walk, self.dtype, range(self.lanes), self.lanes)
-            origins = [walk.pixel(row) for row in range(self.size)]
+            rows = [
+                _interpolate(across.outputs, [next_plane().load(self.dtype, self.lanes) for _ in across.inputs])
+                for _ in down.inputs
+            ]
+            finisher, totals = Finisher(walk, self.dtype, range(self.lanes), self.lanes), []
+            origins = [walk.pixel(row) for row in range(self.axes[0].size)]
             for column, values in enumerate(zip(*rows, strict=True)):
-                totals = []
-                for origin, total in zip(origins, _interpolate(matrix, values), strict=True):
+                for origin, total in zip(origins, _interpolate(down.outputs, values), strict=True):
                     pixel = tuple(start + column * step for start, step in zip(origin, self.pixel_bytes, strict=True))
-                    totals.append(Totals(_divided(total, excess) + bias, (pixel,), 0))
-                finisher.finish(totals)
+                    totals.append(Totals(_divided(total, down.excess * across.excess) + bias, (pixel,), 0))
+                if len(origins) > 1 or column + 1 == len(rows[0]):
+                    finisher.finish(totals)
+                    totals = []
         kernel.finish()
 
 

@@ -66,7 +66,7 @@ def choose(context: Context, node: Node) -> Product | None:
     if not (weights.constant and all(v.quantization and v.dtype.itemsize == 1 for v in (x, weights))):
         return None
     if isinstance(op, Conv):
-        suits_winograd = op.window.size == (3, 3) and op.window.strides == op.window.dilations == (1, 1)
+        suits_winograd = op.window.size == (3, 3) and op.window.strides == (1, 1)
         if op.groups > 1 or suits_winograd:
             return None
     elif weights.rank > 2:

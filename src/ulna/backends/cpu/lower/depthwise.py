@@ -7,7 +7,7 @@ import numpy as np
 
 from ulna.backends.cpu.kernels.depthwise import Depthwise, finishes_each_pixel, lane_channels, tap_groups
 from ulna.backends.cpu.lower.context import Context, aligned_copy, constant_address
-from ulna.backends.cpu.lower.results import image_tiles, overlapping_starts
+from ulna.backends.cpu.lower.results import as_image, image_tiles, overlapping_starts, two_axes
 from ulna.backends.cpu.lower.sums import Sums
 from ulna.backends.cpu.views import View
 from ulna.ir import Array
@@ -36,7 +36,7 @@ def _choose_tile(
     target: Target, product: Product, window: Window, columns: int, channels: int, can_fuse: bool
 ) -> _Tile:
     width, stride = target.lanes(product.x), window.strides[-1]
-    parts, groups = width // target.lanes(product.total), tap_groups(*_two_axes(window.size), product.depth)
+    parts, groups = width // target.lanes(product.total), tap_groups(*two_axes(window.size), product.depth)
     most = (
         8 if finishes_each_pixel(product, groups) else (target.registers - (16 if product.depth == 4 else 6)) // parts
     )
@@ -52,15 +52,6 @@ def _choose_tile(
             count = -(-columns // (fused * pixels)) * -(-fused * channels // width)
             tiles.append(_Tile(count * cost * parts * (len(groups) * 0.6 + 1.5), fused, pixels))
     return min(tiles)
-
-
-def _two_axes(values: tuple[int, ...]) -> tuple[int, int]:
-    return values[0] if len(values) == 2 else 1, values[-1]
-
-
-def _as_image(view: View) -> View:
-    """`[batch, rows, columns, channels]`."""
-    return view if len(view.shape) == 4 else view.split(1, 1)
 
 
 def _planes(weights: Array, product: Product) -> list[Array]:
@@ -93,9 +84,9 @@ def add_depthwise(context: Context, sums: Sums, window: Window, x: View) -> None
     """`x` is padded, and has as many channels as the output."""
     target, product, builder = context.target, sums.product, context.expression()
     results = sums.results(builder, builder.term("input", product.total))
-    x, tensors = _as_image(x), [_as_image(view) for view in results.tensors]
+    x, tensors = as_image(x), [as_image(view) for view in results.tensors]
     batch, rows, columns, channels = tensors[0].shape
-    size, strides, dilations = map(_two_axes, (window.size, window.strides, window.dilations))
+    size, strides, dilations = map(two_axes, (window.size, window.strides, window.dilations))
 
     can_fuse = all(view.strides[2] == channels and view.has_dense_channels for view in (x, *tensors))
     can_fuse &= all(operand.kind != "uniform" for operand in results.epilogue.operands)

@@ -97,7 +97,9 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
     row_bytes = problem.run * new_runs * product.x.itemsize + width * tensors[0].dtype.itemsize
     weight_bytes = depth * product.depth * width * placed.dtype.itemsize
     chunk = tiles_in_chunk(len(tiles), tile.rows * row_bytes, weight_bytes, context.options.threads)
-    chunk, prefetch = chunk if problem.shares == 1 else len(tiles) // problem.shares, 0
+    if problem.shares > 1 or (not is_packed and problem.groups >= 2 * context.options.threads):
+        chunk = len(tiles) // problem.shares  # a thread keeps to its own rows, or its own heads of attention
+    prefetch = 0
     if is_packed and placed.address.buffer.size > _PREFETCHED_BYTES and chunk > 1:  # the next block, evenly
         prefetch = -(-placed.stride // (chunk * len(problem.taps) * -(-steps // max(bursts, default=1))))
 

@@ -81,6 +81,8 @@ def _loops(
         width = math.gcd(columns, span) if column_strides[0] else 1
     elif style == "any" and (across or columns < lanes) and rows > 1 and columns > 1:
         height, width = min(rows, lanes), min(columns, lanes)
+    elif style == "any":
+        height = min(rows, span // width)
 
     row_starts, row_counts = _pieces(rows, work // columns, height)
     column_starts, column_counts = _pieces(columns, work // height, width)
