@@ -236,6 +236,13 @@ def fully_connected(dice):
     return dice.layer(MatMul(), x, *dice.weights((depth, columns), 1, x, depth))
 
 
+@generator("float32")
+def one_row_after_a_relu(dice):
+    x, shift = dice.tensor((1, dice.pick(*CHANNELS, 300))), dice.pick(0, 0, 9, -9)
+    weights = dice.weights((x.shape[1], dice.pick(64, 100, 257)), 1, x, x.shape[1])
+    return graph_of(lambda b, x: b.matmul(b.clamp(b.add(x, shift), 0), *weights), x)
+
+
 @generator("float32", "int8")
 def run_time_weights(dice):
     rows, depth, columns = (dice.pick(*CHANNELS) for _ in range(3))

@@ -310,6 +310,16 @@ def cropping(b, x):
     return b.slice(b.clamp(conv(b, x, pad=2, stride=2), 0), 2, range(3))
 
 
+@case("convolve_before_upsampling", "Conv Resize", IMAGE)
+def upsampling_then_mixing_channels(b, x):
+    return conv(b, b.apply(Resize((1, 12, 15, 4), "linear", "half_pixel"), x), 3, size=1, pad=0)
+
+
+@case(None, "Resize Conv", IMAGE)
+def upsampling_then_mixing_pixels(b, x):
+    return conv(b, b.apply(Resize((1, 12, 15, 4), "linear", "half_pixel"), x))
+
+
 # Scales and shifts
 
 

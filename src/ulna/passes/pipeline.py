@@ -52,6 +52,7 @@ PASSES: Mapping[str, Sequence[Rule]] = {
         windows.fold_pad_into_conv,
         windows.fold_pad_into_pool,
         windows.fold_crop_into_conv,
+        windows.convolve_before_upsampling,
         folding.fold_scale,
         folding.fold_shift,
         arithmetic.merge_clamps,

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from ulna.ir import Node, Value
-from ulna.ops import Clamp, Conv, Pad, Pads, Pool, Reduce, Slice, Transpose
-from ulna.passes.matching import before_reshape, made_by, moved_by, per_axis, scalar
+from ulna.ops import Clamp, Conv, Pad, Pads, Pool, Reduce, Resize, Slice, Transpose
+from ulna.passes.matching import before_reshape, made_by, moved_by, per_axis, plain_float32, scalar
 from ulna.passes.rewrite import Rewriter, rule
 
 
@@ -31,6 +31,21 @@ def fold_pad_into_conv(r: Rewriter, node: Node, op: Conv) -> Value | None:
         return None
     window = replace(op.window, pads=_added(op.window.pads, found[1]))
     return r.apply(replace(op, window=window), found[0], *node.inputs[1:], storage=node.output.storage)
+
+
+@rule(Conv)
+def convolve_before_upsampling(r: Rewriter, node: Node, op: Conv) -> Value | None:
+    """A 1×1 convolution mixes channels and resizing mixes pixels, so the smaller image will do."""
+    (image, *constants), window = node.inputs, op.window
+    found = made_by(image, Resize)
+    if not found or not r.used_once(image) or {*window.size, *window.strides} != {1} or any(map(any, window.pads)):
+        return None
+    resize, (x,) = found
+    is_larger = 2 * x.type.size <= image.type.size and (x.shape[0], x.shape[-1]) == (image.shape[0], image.shape[-1])
+    if not (is_larger and x.type.size and all(map(plain_float32, (x, image, node.output)))):
+        return None
+    assert image.producer
+    return r.redo(image.producer, r.apply(op, x, *constants), op=replace(resize, shape=node.output.shape))
 
 
 def _least(x: Value) -> float:

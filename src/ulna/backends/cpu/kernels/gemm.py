@@ -45,11 +45,15 @@ class Gemm:
     prefetches: int
     """How many cache lines of the next block's weights each burst asks for, while this block's are in use."""
     epilogue: Epilogue
+    skips: bool = False
+    """Whether the offsets are a list that `Nonzeros` made, so that the weights of zeros are never read."""
 
     def emit(self, module: Module, name: str) -> None:
         kernel = Kernel(module, name, self.epilogue.contracts)
         function, walk = kernel.function, Walk(kernel, self.epilogue, self.rows)
         loops = [(steps, kernel.address(), kernel.number()) for steps in self.bursts]
+        if self.skips:
+            loops = [(1, offsets + 4, function.index(offsets.load(I32))) for _, offsets, _ in loops]
         stride, prefetch_stride = kernel.number(), kernel.number()
         block_bytes = len(set(self.channels)) * self.product.depth * self.weights.itemsize
         step_bytes = block_bytes if self.packed else stride
@@ -67,7 +71,8 @@ class Gemm:
                 weights = function.variable(walk.weights + first_weight)
                 for steps, offsets, length in loops:
                     with function.loop(0, start=-length, step=4) as entry:  # up to zero needs no comparison
-                        offset, places = function.index((offsets + length + entry).load(I32)), [weights.get()]
+                        offset = function.index((offsets + length + entry).load(I32))
+                        places = [walk.weights + offset * (block_bytes // 4) if self.skips else weights.get()]
                         for _ in range(steps):
                             places.append(places[-1] + step_bytes)
                         for line in range(self.prefetches):

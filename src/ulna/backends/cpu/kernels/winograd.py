@@ -49,7 +49,7 @@ def transforms(axis: Axis, integer: bool) -> Transforms:
     pairs = range(1, axis.points // 2) if integer else _FLOAT_POINTS[axis.points]
     points = np.array([0, *(sign * p for p in pairs for sign in (1, -1))], np.float64)
     others = [np.delete(points, i) for i in range(len(points))]
-    inputs = np.array([*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]])
+    inputs = np.array([*([*np.poly(roots)[::-1], 0] for roots in others), np.poly(points)[::-1]])
     norms = np.array([*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1])
     outputs, filters = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in axis)
     if not integer:

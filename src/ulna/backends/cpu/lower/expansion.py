@@ -12,6 +12,7 @@ from ulna.ops import (
     Builder,
     Conv,
     CumSum,
+    Map,
     MatMul,
     Pad,
     Pointwise,
@@ -28,7 +29,10 @@ from ulna.ops import (
     constant,
 )
 from ulna.ops.checks import float_storage
+from ulna.passes.matching import made_by, operands_of, plain_float32, scalar
 from ulna.records import record
+
+_LARGE_REDUCTION = 16_384
 
 
 @record
@@ -170,6 +174,23 @@ def _product(b: Builder, op: Conv | MatMul, *operands: Value) -> Value:
     return b.apply(op, *_product_operands(b, op, *operands))
 
 
+def _cheaper(b: Builder, node: Node, operands: Sequence[Value]) -> Value | None:
+    """The same float32 result with less work, where only the last bits change."""
+    op, x = node.op, operands[0] if operands else None
+    if not isinstance(op, MatMul | Map | Reduce) or not x or not all(map(plain_float32, (*operands, node.output))):
+        return None
+    if isinstance(op, MatMul) and len(operands) == 2 and made_by(node.inputs[0], Softmax):
+        factors = operands_of(x, "mul")  # attention divides its few results, and not its many scores
+        if factors and factors[1].shape[-1] == 1 and node.output.shape[-1] < x.shape[-1]:
+            return b.mul(b.matmul(factors[0], operands[1]), factors[1])
+    if op == Map("div") and made_by(x, MatMul) and 2**-60 < abs(divisor := scalar(operands[1]) or 0) < 2**60:
+        return b.reshape(b.mul(x, 1 / divisor), node.output.shape)
+    is_spatial = isinstance(op, Reduce) and op.kind in ("sum", "mean") and len(op.axes) > 1 and op.axes[-1] < x.rank - 1
+    if is_spatial and x.type.size >= _LARGE_REDUCTION:  # row by row, so that each thread reads its own
+        return b.reduce(op.kind, b.reduce(op.kind, x, op.axes[1:]), op.axes[:1])
+    return None
+
+
 _EXPANSIONS: dict[type[Op], Callable[..., Value]] = {
     Softmax: _softmax,
     Standardize: _standardize,
@@ -219,5 +240,9 @@ def expand(graph: Graph) -> Graph:
             op, source, b.layers = table
             new[node.output] = b.apply(op, new[source])
             continue
-        new.update(zip(node.outputs, _rebuilt(b, node, list(map(operand, node.inputs))), strict=True))
+        operands = list(map(operand, node.inputs))
+        if cheaper := _cheaper(b, node, operands):
+            new[node.output] = cheaper
+        else:
+            new.update(zip(node.outputs, _rebuilt(b, node, operands), strict=True))
     return b.graph(new.get(value, value) for value in graph.outputs)

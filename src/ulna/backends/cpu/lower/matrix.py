@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.backends.cpu.kernels.gemm import CACHE_LINE, Gemm
+from ulna.backends.cpu.kernels.nonzeros import Nonzeros
 from ulna.backends.cpu.kernels.quantized import final_quantize
 from ulna.backends.cpu.lower.context import Context, table
 from ulna.backends.cpu.lower.dots import DotsTile, add_dots, best_dots
@@ -13,7 +14,7 @@ from ulna.backends.cpu.lower.problem import Problem
 from ulna.backends.cpu.lower.results import Results, overlapping_starts
 from ulna.backends.cpu.lower.tiling import Tile, Work, choose_tile, tiles_in_chunk
 from ulna.backends.cpu.program import Argument
-from ulna.backends.cpu.views import View
+from ulna.backends.cpu.views import Address, Buffer, View
 from ulna.ir import INT32
 from ulna.jit.targets import Product, Target
 from ulna.jit.targets.portable import pack_order
@@ -21,6 +22,7 @@ from ulna.jit.values import I16
 from ulna.passes.formulas import vector_cycles
 
 _PREFETCHED_BYTES = 128 * 1024
+_WEIGHT_BYTES_PER_CYCLE = 16
 
 
 def _bursts(target: Target, product: Product, steps: int, tile: Tile, packed: bool) -> tuple[int, ...]:
@@ -61,6 +63,13 @@ def _burst_tables(problem: Problem, product: Product, bursts: Sequence[int]) -> 
     return arguments
 
 
+def _nonzeros(context: Context, problem: Problem) -> list[Argument]:
+    """In place of the tables of bursts."""
+    offsets = Address(Buffer(4 * (problem.run + 1)))
+    context.add(Nonzeros(), 1, [problem.x.address, 4 * problem.run, offsets], 1.5 * problem.run)
+    return [offsets, 0]
+
+
 def _better_dots(context: Context, problem: Problem, product: Product, work: Work, tile: Tile) -> DotsTile | None:
     """Its order of addition depends on the target, so floats take it only where their last bits may."""
     lanes = context.target.lanes(product.total)
@@ -83,6 +92,7 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
         add_dots(context, problem, product, weights, results, dots)
         return
     valid, bursts = min(tile.vectors * lanes, width), _bursts(target, product, steps, tile, is_packed)
+    bursts = (1,) if problem.skips_zeros else bursts
     order = _lane_channels(results, lanes, tile.vectors, valid) if is_packed else range(tile.vectors * lanes)
     blocks = Blocks(overlapping_starts(width, valid), order, width)
     placed = place(weights, problem, product, blocks, bursts, read_once=problem.rows <= tile.rows)
@@ -105,10 +115,21 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
 
     columns, offsets = problem.blocks(tensors, blocks.starts, blocks.columns, placed.offsets)
     arguments = results.arguments(problem.x, placed.address, columns, offsets, tiles, chunk)
-    arguments += [*_burst_tables(problem, product, bursts), placed.stride, prefetch, *results.parameters]
+    arguments += _nonzeros(context, problem) if problem.skips_zeros else _burst_tables(problem, product, bursts)
+    arguments += [placed.stride, prefetch, *results.parameters]
     problem.x.buffer.slack = max(problem.x.buffer.slack, -problem.run % product.depth * product.x.itemsize)
     lines = -(-prefetch // CACHE_LINE)
-    kernel = Gemm(product, placed.dtype, tile.rows, tuple(blocks.order), valid, bursts, is_packed, lines, epilogue)
-    context.add(
-        kernel, -(-len(tiles) // chunk) * len(columns), arguments, problem.groups * problem.shares * tile.cycles
+    kernel = Gemm(
+        product,
+        placed.dtype,
+        tile.rows,
+        tuple(blocks.order),
+        valid,
+        bursts,
+        is_packed,
+        lines,
+        epilogue,
+        problem.skips_zeros,
     )
+    cycles = problem.groups * max(problem.shares * tile.cycles, weight_bytes / _WEIGHT_BYTES_PER_CYCLE)
+    context.add(kernel, -(-len(tiles) // chunk) * len(columns), arguments, cycles)

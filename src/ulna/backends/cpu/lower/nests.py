@@ -161,7 +161,7 @@ def fill_halo(context: Context, view: View, fill: Array) -> None:
     run = outer.pop()[0] if outer and outer[-1][1] == (1,) else 1
     rows = view.offset + grid([n for n, _ in outer], [stride for _, (stride,) in outer])
     itemsize = view.dtype.itemsize
-    starts, ends = np.append(0, rows + run), np.append(rows, view.buffer.size // itemsize)
+    starts, ends = np.concatenate([[0], rows + run]), np.concatenate([rows, [view.buffer.size // itemsize]])
     starts, lengths = starts[ends > starts], (ends - starts)[ends > starts]
     width = _power_of_two_within(min(int(lengths.min()), 2 * context.target.lanes(view.dtype)))
     builder = context.expression()

@@ -26,6 +26,8 @@ class Problem:
     """From the output's shape to `[*groups, *rows, channels]`."""
     shares: int = 1
     """Into how many equal parts the rows fall, if each must be the same fraction of the step's items."""
+    skips_zeros: bool = False
+    """Whether x is one float32 run, with so many zeros that their weights are best left unread."""
 
     @property
     def groups(self) -> int:

@@ -1,5 +1,7 @@
 """A layer's product on the matrix kernel: which instruction, and the weights' zero point."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ulna.backends.cpu.lower.context import Context
@@ -10,10 +12,14 @@ from ulna.backends.cpu.lower.problem import Problem
 from ulna.backends.cpu.lower.results import Results
 from ulna.backends.cpu.lower.sums import Sums
 from ulna.backends.cpu.views import View
-from ulna.ir import INT32, Shape
+from ulna.ir import FLOAT32, INT32, Shape
 from ulna.jit.targets import Product, Target
 from ulna.jit.values import I8, I16
+from ulna.ops import Clamp
 from ulna.passes.expression import Encoding
+from ulna.passes.matching import before_reshape, made_by
+
+_COLUMNS_WORTH_SKIPPING = 64
 
 
 def best_product(target: Target, sums: Sums, rows: int, run: int) -> Product:
@@ -39,6 +45,16 @@ def _row_sums(context: Context, problem: Problem, product: Product, shape: Shape
     return for_each_channel
 
 
+def _skips_zeros(context: Context, sums: Sums, problem: Problem, product: Product) -> bool:
+    """A single row waits on its weights, and after a ReLU about half of it is zero."""
+    if problem.rows * problem.groups * len(problem.taps) > 1 or product != Product.plain(FLOAT32):
+        return False
+    clamp, weights = made_by(before_reshape(sums.x), Clamp), sums.weights
+    if not (clamp and clamp[0].low == 0 and weights.constant and sums.channels >= _COLUMNS_WORTH_SKIPPING):
+        return False
+    return bool(context.derived(weights, "finite", lambda: np.isfinite(weights.data).all(keepdims=True)).item())
+
+
 def add_product(context: Context, sums: Sums, problem: Problem, product: Product, weights: View | None) -> None:
     """The group's product and epilogue. `weights` is `None` if they are constant."""
     builder, less = context.expression(), None
@@ -58,5 +74,6 @@ def add_product(context: Context, sums: Sums, problem: Problem, product: Product
         ),
         fits_bytes=sums.weights.dtype == I8 and not sums.weight_zeros.any() and product.w == I16,
     )
+    problem = replace(problem, skips_zeros=_skips_zeros(context, sums, problem, product))
     add_gemm(context, problem, product, weights or constant, results)
     context.program.steps[-1].macs = sums.group.nodes[0].macs

@@ -1,0 +1,22 @@
+"""Listing the elements of a row that aren't zero, so that the matrix kernel can skip the others' weights."""
+
+from ulna.jit.language import Module
+from ulna.jit.steps import Kernel
+from ulna.jit.values import I32
+from ulna.records import record
+
+
+@record
+class Nonzeros:
+    """Arguments: a float32 row and its bytes; the list, which is its own length in bytes and then the offsets."""
+
+    def emit(self, module: Module, name: str) -> None:
+        kernel = Kernel(module, name)
+        function, row, row_bytes, offsets = kernel.function, kernel.address(), kernel.number(), kernel.address()
+        length = function.variable(function.index(0))
+        with function.loop(row_bytes, step=4) as offset:
+            (offsets + 4 + length.get()).store(offset.cast(I32))
+            is_kept = ~((row + offset).load(I32) << 1).equals(0)
+            length.set(length.get() + function.index(is_kept) * 4)
+        offsets.store(length.get().at_least(4).cast(I32))  # the reader's loop runs at least once
+        kernel.finish()
