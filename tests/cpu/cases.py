@@ -195,6 +195,19 @@ def inverted_bottleneck(dice):
     return graph_of(build, x)
 
 
+@generator("float32", "int8")
+def large_batch(dice):
+    x, mixes_items = dice.tensor((dice.pick(6, 7, 12), 72, 80, 4)), dice.pick(False, False, True)
+    op, storage = Conv(Window((3, 3), (1, 1), (1, 1), ((1, 1),) * 2)), dice.storage()
+
+    def build(b, x, gains):
+        y = b.apply(op, x, *dice.weights((24, 3, 3, 4), 0, x, 36), storage=storage)
+        means = b.convert(b.mul(b.reduce("mean", y, [1, 2], keep_axes=False), gains), storage)
+        return b.reverse(means, 0) if mixes_items else means, b.slice(b.transpose(y, [0, 2, 1, 3]), 1, range(2))
+
+    return graph_of(build, x, dice.tensor((x.shape[0], 1)))
+
+
 @generator("float32", "int8", "uint8")
 def dead_filters(dice):
     x, hidden = dice.tensor((1, 9, 8, 12)), dice.pick(24, 40, 67)

@@ -12,15 +12,18 @@ from ulna.jit.stopwatch import now
 from ulna.jit.values import I32, I64
 from ulna.records import record
 
-_PERIOD, _THREADED_TRIALS, _LONE_TRIALS = 256, 12, 3
-_WALKER, _TABLE, _RUNS, _BEST_THREADED, _BEST_ALONE = (WORD * field for field in range(5))
+_THREADED_TRIALS, _LONE_TRIALS = 12, 3
+_TRIALS = _THREADED_TRIALS + _LONE_TRIALS
+_LEAST_WAIT, _MOST_WAIT = 16, 512
+"""Runs between trials. Threads often lose only for a moment, so after a loss the wait starts short and doubles."""
+_WALKER, _TABLE, _WAIT, _RUNS, _BEST_THREADED, _BEST_ALONE = (WORD * field for field in range(6))
 
 
 class Governor:
     """What a `GovernedWalker` takes in place of a table. Runs that overlap can only blur its records."""
 
     def __init__(self, walker: int, table: int) -> None:
-        self._words = np.array([walker, table, 0, 0, 0], np.uint64)
+        self._words = np.array([walker, table, _LEAST_WAIT, 0, 0, 0], np.uint64)
         self.address = self._words.ctypes.data
 
 
@@ -30,10 +33,13 @@ class GovernedWalker:
         function = module.function(name)
         governor, kernels, bases, cursor, parallel_for, pool = function.pointers(6)
         budget = function.parameter(I64)
-        turn = (governor + _RUNS).load(I64)
-        (governor + _RUNS).store((turn + 1) & (_PERIOD - 1))
-        is_trial = turn < _THREADED_TRIALS + _LONE_TRIALS
+        turn, wait = (governor + _RUNS).load(I64), (governor + _WAIT).load(I64)
         threads_won = (governor + _BEST_THREADED).load(I64) < (governor + _BEST_ALONE).load(I64)
+        is_trial = turn < _TRIALS
+        (governor + _RUNS).store(turn + 1)
+        with function.when(turn >= threads_won.select(wait.constant(_MOST_WAIT), wait) + _TRIALS):
+            (governor + _RUNS).store(turn.constant(0))
+            (governor + _WAIT).store(threads_won.select(wait.constant(_LEAST_WAIT), (wait * 2).at_most(_MOST_WAIT)))
         threaded = is_trial.select(turn < _THREADED_TRIALS, threads_won)
 
         chosen = function.variable(function.null)

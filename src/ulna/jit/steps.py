@@ -66,7 +66,7 @@ class Kernel:
 
     def __init__(self, module: Module, name: str, contracts: bool = False) -> None:
         self.function = function = module.function(name, contracts=contracts)
-        self._cursor, self._bases = function.pointers(2)
+        self._cursor, self.bases = function.pointers(2)
         self.begin, self.end = function.parameter(module.target.index), function.parameter(module.target.index)
 
     def number(self) -> Vec:
@@ -75,7 +75,7 @@ class Kernel:
         return number
 
     def address(self) -> Pointer:
-        base = self._bases + self.number() * self.function.target.index.itemsize
+        base = self.bases + self.number() * self.function.target.index.itemsize
         return base.load_pointer() + self.number()
 
     def parameters_from(self, position: int) -> Pointer:
@@ -93,6 +93,25 @@ class Kernel:
 class Jump:
     def emit(self, module: Module, name: str) -> None:
         Kernel(module, name).finish(JUMP)
+
+
+@record
+class NextPart:
+    """Counts down and, unless that was the last part, moves each tensor's base on by its size and jumps.
+
+    Arguments: an int32 counter; a table of the tensors' sizes, and their number.
+    """
+
+    def emit(self, module: Module, name: str) -> None:
+        kernel = Kernel(module, name)
+        function, counter, sizes, tensors = kernel.function, kernel.address(), kernel.address(), kernel.number()
+        counter.store(left := counter.load(I32) - 1)
+        with function.when(left.equals(0)):
+            kernel.finish()
+        with function.loop(tensors) as tensor:
+            base = kernel.bases + (tensor + Base.FIRST_TENSOR) * tensor.nbytes
+            base.store(base.load_pointer() + function.index((sizes + tensor * 4).load(I32)))
+        kernel.finish(JUMP)
 
 
 class Run(NamedTuple):

@@ -59,6 +59,8 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     loops: list[range] = field(default_factory=list)
     """The steps that each loop repeats, inner loops first."""
+    parts: int = 1
+    """For how many parts of a batch the steps run."""
 
     def buffers(self) -> dict[Buffer, tuple[int, int]]:
         """Each buffer, with the first and last step that needs it."""
@@ -131,7 +133,7 @@ class Linked:
                 return (int.from_bytes(argument.tobytes().ljust(WORD, b"\0"), "little", signed=True),)
             return (argument,)
 
-        self.cost = math.inf if program.loops else sum(step.cost for step in program.steps)
+        self.cost = math.inf if program.loops else program.parts * sum(step.cost for step in program.steps)
         threads, least = (1 if self.cost < MIN_THREADED_NANOSECONDS else threads), max(MIN_TASK_NANOSECONDS, min_task)
         if program.loops:  # their steps are small, and nothing will time them
             least = max(least, _MIN_TASK_IN_LOOPS)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ulna.backends.cpu.lower import byte_pairs, control, convolution, indexing, movement, reduction
+from ulna.backends.cpu.lower import batches, byte_pairs, control, convolution, indexing, movement, reduction
 from ulna.backends.cpu.lower.context import Context
 from ulna.backends.cpu.lower.expansion import EXPANDED, Interpolate, MeanSquare, expand
 from ulna.backends.cpu.lower.placement import Placement
@@ -122,12 +122,16 @@ def lower_body(context: Context, graph: Graph, inputs: Sequence[View], wishes: S
 
 def lower(context: Context, graph: Graph) -> None:
     """Add the steps that compute the caller's outputs from the caller's inputs."""
+    graph, parts = batches.divide(graph, context.options.threads)
     edges = [
         View.dense(value.shape, Encoding(value.dtype), Buffer(value.type.nbytes, tensor=position))
         for position, value in enumerate((*graph.inputs, *graph.outputs))
     ]
     inputs, outputs = edges[: len(graph.inputs)], edges[len(graph.inputs) :]
     context.lower_body = lower_body
-    for value, result, edge in zip(graph.outputs, lower_body(context, graph, inputs, outputs), outputs, strict=True):
-        context.layers = value.producer.layers if value.producer else ()
-        movement.copy(context, context.alias(result, value.storage), edge)
+    with batches.each_part(context, edges, parts):
+        for value, result, edge in zip(
+            graph.outputs, lower_body(context, graph, inputs, outputs), outputs, strict=True
+        ):
+            context.layers = value.producer.layers if value.producer else ()
+            movement.copy(context, context.alias(result, value.storage), edge)

@@ -45,7 +45,7 @@ def _total_type(x: Value, view: View, kind: str, count: int) -> DType:
         return max(x.dtype, FLOAT32, key=lambda dtype: dtype.itemsize)
     if kind in ("sum", "mean") and x.quantization:
         return INT32 if count << 8 * x.dtype.itemsize < 2**31 else INT64
-    return INT64 if kind == "mean" else view.dtype
+    return INT64 if kind == "mean" and view.dtype.itemsize < 8 else view.dtype
 
 
 def _finish(context: Context, group: Group, reducing: Reducing, total: DType, kind: str, divisor: Array | int) -> None:

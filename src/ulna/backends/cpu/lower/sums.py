@@ -68,7 +68,7 @@ class Sums:
         scales = x.quantization.scale * weights.quantization.scales.astype(np.float64)
         self._scale = scales if scales.size > 1 else scales.item()
         if self._late_bias and self._late_bias.constant:
-            steps = self._late_bias.real_data / scales
+            steps = self._bias_in_steps()
             if (np.abs(steps - np.rint(steps)) <= 1e-6 * np.abs(steps)).all() and np.abs(steps).max() < 2**30:
                 self.bias, self._late_bias = np.rint(steps).astype(np.int64), None
         bias_reach = np.abs(self.bias)
@@ -88,6 +88,10 @@ class Sums:
             self.bias = np.resize(self.bias, sums.size) - zero * sums
         if target.has_fma and self.group.nodes[0].output.dtype != INT32 and np.max(self._magnitude) < 2**22:
             self.bias, self._is_raised = self.bias + RAISE, True
+
+    def _bias_in_steps(self) -> Array:
+        assert self._late_bias
+        return np.asarray(np.clip(self._late_bias.real_data.astype(np.float64), -1e200, 1e200) / self._scale)
 
     def _reaches(self) -> Array:
         """The farthest from zero that any input can take each column's sum of products."""
@@ -137,7 +141,7 @@ class Sums:
         if self._late_bias is None:
             return number
         if self.x.quantization and self._late_bias.constant:
-            steps = self._late_bias.real_data / self._scale
+            steps = self._bias_in_steps()
             if np.abs(steps).max() < 2**100:  # still in units of the sum, so that one multiplication follows
                 unscaled = builder.cast(builder.real(replace(number, scale=1.0)), FLOAT32)
                 biased = builder.map("add", unscaled, builder.data(steps, FLOAT32))
