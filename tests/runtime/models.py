@@ -1,5 +1,7 @@
 """Small models of several layers, written without a file format."""
 
+from functools import reduce
+
 import numpy as np
 
 from tests.support.commands import INT8
@@ -42,6 +44,18 @@ def accumulator():
     add = layer("peek", "total x", "y", lambda b, total, x: b.add(total, x))
     peek = Blueprint((port("x", [1]),), (port("y", [1]),), (add,), {}, state)
     return ImportedModel("test", main, {"push": main, "peek": peek})
+
+
+def two_counters():
+    """Each signature adds `x` to its own counters, and gives minus their sum."""
+
+    def counting(*names):
+        steps = [layer(name, f"{name} x", name, lambda b, total, x: b.add(total, x)) for name in names]
+        steps += [layer("sum", " ".join(names), "y", lambda b, *totals: b.map("neg", reduce(b.add, totals)))]
+        state = {name: constant([0], np.float32) for name in names}
+        return Blueprint((port("x", [1]),), (port("y", [1]),), tuple(steps), {}, state)
+
+    return ImportedModel("test", counting("a", "b"), {"b": counting("b"), "swapped": counting("b", "a")})
 
 
 def reshaping():

@@ -236,3 +236,14 @@ def test_a_bad_callback_or_count_of_runs_is_an_option_error(model):
         model.submit(A, B, callback=3)
     with pytest.raises(ulna.OptionError, match="runs"):
         model.profile(A, B, runs=1.5)
+
+
+def test_signatures_that_hold_parts_of_the_state_agree_on_it(backend):
+    model, one = ulna.load(models.two_counters(), backends=[backend]), np.ones(1, np.float32)
+    only_b, swapped = model.signatures["b"], model.signatures["swapped"]
+    for _ in range(2):  # from the second time on, each takes its shortcut
+        assert [model.run(one)["y"], only_b.run(one)["y"], swapped.run({"x": one})["y"]] == [-2, -2, -5]
+        assert only_b.run(one, out=[one.copy()])["y"] == -4
+        model.submit(one)
+        assert model.run(one)["y"] == -10
+        model.reset()
