@@ -269,6 +269,20 @@ def run_time_weights(dice):
     return graph_of(build, *matrices, dice.image(window, 6), dice.tensor((10, *window.size, 3)))
 
 
+@generator("float32", "int8")
+def long_attention(dice):
+    heads, rows, columns = dice.pick((1, 1, 1), (2, 3, 3), (1, 12, 1)), dice.pick(170, 413, 600), dice.pick(530, 2048)
+    rows = rows if heads[1] > 1 else 2100
+    queries, keys = dice.tensor((*heads[:2], rows, 4)), dice.tensor((heads[0], heads[2], columns, 4))
+    mask = dice.tensor(dice.pick((columns,), (rows, columns), (heads[0], 1, 1, columns)))
+
+    def build(b, queries, keys, mask):
+        scores = b.add(b.matmul(queries, b.transpose(keys, [0, 1, 3, 2])), mask)
+        return b.apply(MatMul(), b.apply(Softmax(3), b.div(scores, 2)), keys, storage=dice.storage())
+
+    return graph_of(build, queries, keys, mask)
+
+
 @generator(*NUMBERS)
 def pool(dice):
     window = dice.window(dice.pick(1, 2, 2, 3))

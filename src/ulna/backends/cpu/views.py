@@ -11,6 +11,7 @@ import numpy as np
 
 from ulna.errors import UnsupportedError
 from ulna.ir import Array, DType, Shape
+from ulna.memory import ALIGNMENT
 from ulna.ops import Pads
 from ulna.passes.expression import Encoding
 
@@ -75,6 +76,15 @@ class View:
     def dense(cls, shape: Shape, encoding: Encoding, buffer: Buffer | None = None) -> View:
         buffer = buffer or Buffer(math.prod(shape) * encoding.dtype.itemsize)
         return cls(buffer, encoding, shape, dense_strides(shape))
+
+    @classmethod
+    def staggered(cls, shape: Shape, encoding: Encoding) -> View:
+        """Dense, but with a cache line between rows where they would all fall into a few of the cache's sets."""
+        itemsize = encoding.dtype.itemsize
+        if len(shape) < 2 or shape[-2] < 16 or shape[-1] * itemsize % 1024:
+            return cls.dense(shape, encoding)
+        wide = cls.dense((*shape[:-1], shape[-1] + ALIGNMENT // itemsize), encoding)
+        return wide.slice(len(shape) - 1, range(shape[-1]))
 
     @classmethod
     def with_halo(cls, shape: Shape, encoding: Encoding, halo: Pads) -> View:

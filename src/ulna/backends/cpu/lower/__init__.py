@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ulna.backends.cpu.lower import batches, byte_pairs, control, convolution, indexing, movement, reduction
+from ulna.backends.cpu.lower.attention import block_attention
 from ulna.backends.cpu.lower.context import Context
 from ulna.backends.cpu.lower.expansion import EXPANDED, Interpolate, MeanSquare, expand
 from ulna.backends.cpu.lower.placement import Placement
@@ -102,7 +103,7 @@ def _wanted_encoding(context: Context, value: Value, users: Sequence[Node]) -> E
 
 def lower_body(context: Context, graph: Graph, inputs: Sequence[View], wishes: Sequence[View] = ()) -> list[View]:
     """Add the graph's steps, and say where its outputs are: in `wishes` where that costs nothing."""
-    graph = expand(prune(context, graph))
+    graph = expand(block_attention(prune(context, graph), context.options.threads))
     context.views.update(zip(graph.inputs, inputs, strict=True))
     outer = context.placement, context.layers
     context.placement = Placement(

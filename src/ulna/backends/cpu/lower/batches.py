@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from ulna.backends.cpu.lower.context import Context, table
 from ulna.backends.cpu.lower.movement import copied
+from ulna.backends.cpu.lower.rebuilding import again, rebuild
 from ulna.backends.cpu.views import View
-from ulna.ir import INT32, Graph, Node, Op, TensorType, Value
+from ulna.ir import INT32, Graph, Node, Op, TensorType
 from ulna.jit.steps import NextPart
 from ulna.ops import (
     ArgReduce,
-    Builder,
     Concat,
     Conv,
     MatMul,
@@ -69,15 +69,11 @@ def divide(graph: Graph, threads: int) -> tuple[Graph, int]:
     least = max(threads * max(_CACHED_BYTES, weight_bytes / 2) // (item_bytes or 1), threads)
     counts = [n for n in range(2, min(batch, _MAX_PARTS) + 1) if batch % n == 0 and batch // n >= least]
     count = max(counts, key=lambda n: (batch // n % threads == 0, n), default=1)
-    ops = [_for_part(node, batch, batch // count) for node in graph.nodes] if count > 1 else [None]
-    if None in ops or any(x.storage.is_per_axis for x in edges):
+    ops = {node: _for_part(node, batch, batch // count) for node in graph.nodes if count > 1}
+    if not ops or None in ops.values() or any(x.storage.is_per_axis for x in edges):
         return graph, 1
-    b = Builder()
-    new: dict[Value, Value] = {x: b.input(TensorType((batch // count, *x.shape[1:]), x.storage)) for x in graph.inputs}
-    for node, op in zip(graph.nodes, filter(None, ops), strict=True):
-        b.layers = node.layers
-        new[node.output] = b.apply(op, *(new.get(x, x) for x in node.inputs), storage=node.output.storage)
-    return b.graph(new[y] for y in graph.outputs), count
+    inputs = [TensorType((batch // count, *x.shape[1:]), x.storage) for x in graph.inputs]
+    return rebuild(graph, lambda b, node, new: again(b, node, [new[x] for x in node.inputs], ops[node]), inputs), count
 
 
 @contextmanager

@@ -110,7 +110,7 @@ def scan(context: Context, group: Group, op: Scan) -> None:
     items = []
     for sequence, item in zip(node.inputs[op.carried : end], op.body.inputs[op.carried : end], strict=True):
         builder, view = context.expression(), context.view(sequence)
-        items.append(View.dense(item.shape, context.natural(item)))
+        items.append(View.staggered(item.shape, context.natural(item)))
         if item.type.size:
             builder.define(
                 item, fetch(context, builder, item, _item(view), byte_offset(context, builder, counter, view, 0))

@@ -101,9 +101,11 @@ def matmul(context: Context, group: Group, op: MatMul) -> None:
     matrix = None
     if not weights.constant:
         encoding = centred_encoding(weights, product)
-        matrix = with_dense_channels(context, weights, encoding)
+        matrix = context.view(weights)
         crowds_the_cache = abs(matrix.strides[-2]) > 2 * columns  # far-apart rows fall into a few of its sets
-        if crowds_the_cache and rows >= _ROWS_WORTH_A_COPY:
-            matrix = copied(context, weights, encoding)
+        is_usable = matrix.has_dense_channels and matrix.encoding == encoding
+        if not is_usable or (crowds_the_cache and rows >= _ROWS_WORTH_A_COPY):
+            matrix = View.staggered(weights.shape, encoding)
+            copy(context, weights, matrix)
         matrix = matrix.broadcast((*weight_batch, depth, columns)).transpose(order)
     add_product(context, sums, problem, product, matrix)

@@ -135,9 +135,10 @@ def add_nest(
     span = max(lanes * registers, _COPIED_BYTES // widest)
     element_cycles = (cycles + 1 + (reducing.count * 0.7 if reducing else 0)) / lanes
 
-    fetches = any(term.op == "fetch" for term in expression)
+    loaded = [views[1 + term.detail] for term in expression if term.op == "load" and isinstance(term.detail, int)]
+    gathers = any(term.op == "fetch" for term in expression) and any(any(view.strides) for view in loaded)
     style = (
-        "exact" if exact else "scalar" if reducing and reducing.along_run else "row" if fetches or reducing else "any"
+        "exact" if exact else "scalar" if reducing and reducing.along_run else "row" if gathers or reducing else "any"
     )
     work = int(_ITEM_CYCLES / element_cycles)
     if context.options.threads > 1:

@@ -4,12 +4,14 @@ Such a channel is one number everywhere. The reference follows that number throu
 convolutions to the next full convolution, whose bias takes it in.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ulna.backends.cpu.lower.context import Context
+from ulna.backends.cpu.lower.rebuilding import again, rebuild
 from ulna.ir import FLOAT32, INT64, Array, Constant, Graph, Node, Quantization, Storage, TensorType, Value
 from ulna.ops import Builder, Clamp, Conv, Convert, Map, constant
 
@@ -147,14 +149,11 @@ def prune(context: Context, graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, Conv) and node.op.groups == 1 and _has_plain_constants(node):
             pruner.prune(node)
-    if not pruner.operands:
-        return graph
-    b = Builder()
-    new = {value: b.input(value.type) for value in graph.inputs}
-    for node in graph.nodes:
-        op, operands, b.layers = node.op, [new.get(value, value) for value in node.inputs], node.layers
-        if isinstance(op, Conv) and node in pruner.operands:
-            operands[1:] = pruner.operands[node]
-            op = replace(op, groups=operands[0].shape[-1] // operands[1].shape[-1])
-        new.update(zip(node.outputs, b.apply_all(op, operands, [y.storage for y in node.outputs]), strict=True))
-    return b.graph(new.get(value, value) for value in graph.outputs)
+
+    def write(b: Builder, node: Node, new: Mapping[Value, Value]) -> Sequence[Value]:
+        if not (isinstance(node.op, Conv) and node in pruner.operands):
+            return again(b, node, [new[x] for x in node.inputs])
+        x, (weights, bias) = new[node.inputs[0]], pruner.operands[node]
+        return again(b, node, [x, weights, bias], replace(node.op, groups=x.shape[-1] // weights.shape[-1]))
+
+    return rebuild(graph, write) if pruner.operands else graph
