@@ -1,5 +1,6 @@
 """What NumPy computes on the host: sorting, results whose size depends on the data, and complex numbers."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -46,6 +47,11 @@ def unique_in_order(b: Builder, x: Value, index_type: DType) -> Sequence[Value]:
     return b.host("Unique", compute, [x], results)
 
 
+def real_spectrum(signal: Array, sizes: Sequence[int], axes: Sequence[int]) -> Array:
+    """NumPy keeps to float32, which is several times as fast, only when it has a factor to apply."""
+    return np.asarray(np.fft.rfftn(signal, sizes, axes, norm="forward") * math.prod(sizes))
+
+
 def real_fft(b: Builder, x: Value, lengths: Sequence[int]) -> Value:
     """The Fourier transform over the last axes, cropped or padded to `lengths`, without negative frequencies."""
     count = len(lengths)
@@ -54,7 +60,7 @@ def real_fft(b: Builder, x: Value, lengths: Sequence[int]) -> Value:
     axes = [axis for axis in range(-count, 0) if axis == -1 or (x.shape[axis], lengths[axis]) != (1, 1)]
     sizes = [lengths[axis] for axis in axes]
     result = TensorType((*x.shape[:-count], *lengths[:-1], lengths[-1] // 2 + 1), Storage(np.dtype(np.complex64)))
-    return b.host("FFT", lambda array: [np.fft.rfftn(array, sizes, axes)], [x], [result])[0]
+    return b.host("FFT", lambda array: [real_spectrum(array, sizes, axes)], [x], [result])[0]
 
 
 def complex_part(b: Builder, function: Callable[[Array], Array], x: Value) -> Value:

@@ -45,6 +45,9 @@ def _region(first: Node, users: Mapping[Value, list[Node]], outputs: set[Value])
 def _piece(shape: Shape, threads: int) -> list[int]:
     """How much of each axis but the last to take at a time. Rows may be padded, so their pieces needn't divide."""
     *heads, rows, columns = shape
+    if threads > 1 and heads and heads[-1] % threads == 0:  # each thread has heads of its own
+        sizes = _piece((*heads[:-1], heads[-1] // threads, rows, columns), 1)
+        return [*sizes[:-2], sizes[-2] * threads, sizes[-1]]
     most = threads * _BLOCK_BYTES // (4 * columns)
     choices = range(_MIN_ROWS, max(most, _MIN_ROWS + _ROW_MULTIPLE) + 1, _ROW_MULTIPLE)
     sizes = [rows if rows <= choices[-1] else min(reversed(choices), key=lambda size: -rows % size)]

@@ -81,6 +81,15 @@ def _better_dots(context: Context, problem: Problem, product: Product, work: Wor
     return dots if dots.cycles < 0.9 * tile.cycles else None
 
 
+def _chunk(threads: int, problem: Problem, tiles: int, tile_bytes: int, weight_bytes: int, is_packed: bool) -> int:
+    """Where the next steps go row by row, a thread keeps to its own rows, or its own heads of attention."""
+    if problem.shares > 1:
+        return tiles // problem.shares
+    if not is_packed and problem.groups > 1 and (problem.groups % threads == 0 or problem.groups > 2 * threads):
+        return tiles
+    return tiles_in_chunk(tiles, tile_bytes, weight_bytes, threads)
+
+
 def add_gemm(context: Context, problem: Problem, product: Product, weights: Packed | View, results: Results) -> None:
     """Run-time `weights` are shaped `[*groups, taps * run, channels]`."""
     target, tensors, epilogue = context.target, [problem.arrange(view) for view in results.tensors], results.epilogue
@@ -103,12 +112,10 @@ def add_gemm(context: Context, problem: Problem, product: Product, weights: Pack
     strides = tuple(view.byte_strides for view in (problem.x, *tensors))
     geometry = (problem.x.shape, problem.group_axes, problem.shares, tile.rows, strides)
     tiles = context.cached(geometry, lambda: problem.tile_table(tensors, tile.rows))
+    weight_bytes = depth * product.depth * width * placed.dtype.itemsize
     new_runs = -(-len(problem.taps) // 3)  # neighbouring windows share most of theirs
     row_bytes = problem.run * new_runs * product.x.itemsize + width * tensors[0].dtype.itemsize
-    weight_bytes = depth * product.depth * width * placed.dtype.itemsize
-    chunk = tiles_in_chunk(len(tiles), tile.rows * row_bytes, weight_bytes, context.options.threads)
-    if problem.shares > 1 or (not is_packed and problem.groups >= 2 * context.options.threads):
-        chunk = len(tiles) // problem.shares  # a thread keeps to its own rows, or its own heads of attention
+    chunk = _chunk(context.options.threads, problem, len(tiles), tile.rows * row_bytes, weight_bytes, is_packed)
     prefetch = 0
     if is_packed and placed.address.buffer.size > _PREFETCHED_BYTES and chunk > 1:  # the next block, evenly
         prefetch = -(-placed.stride // (chunk * len(problem.taps) * -(-steps // max(bursts, default=1))))

@@ -8,6 +8,7 @@ from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir import Array, Value
 from ulna.ops import Builder, constant, positive_axis
 from ulna.ops.checks import require
+from ulna.ops.compose.host import real_spectrum
 
 
 @operator("DFT", wide=True)
@@ -44,7 +45,10 @@ def dft(
         signal = x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
         if to_real:
             return [np.fft.irfft(signal, length, along)[..., None]]
-        y = (np.fft.ifft if inverse else np.fft.fft)(signal, length, along).take(range(shape[along]), along)
+        if onesided and x.shape[-1] == 1:
+            y = real_spectrum(signal, [length], [along])
+        else:
+            y = (np.fft.ifft if inverse else np.fft.fft)(signal, length, along).take(range(shape[along]), along)
         return [np.stack([y.real, y.imag], -1)]
 
     return on_host(b, "DFT", transform, [x], [(shape, x.storage.real_dtype)])[0]
