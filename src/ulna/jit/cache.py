@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import stat
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,6 +55,8 @@ class DiskCache:
 
     def write(self, key: str, contents: bytes) -> None:
         """The entry appears whole or not at all."""
+        import tempfile  # slow to import, and a warm start writes nothing
+
         partial, checksum = None, self._checksum(key, contents)
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

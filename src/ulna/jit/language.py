@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
 from ulna.jit.values import DType, Halves, Pointer, Vec, literal, type_name
+from ulna.records import record
 
 if TYPE_CHECKING:
     from ulna.jit.targets import Target
@@ -46,7 +47,7 @@ class Module:
         return "\n".join([header, *self._globals, *declarations, *map(str, self.functions.values()), attributes])
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Variable(Generic[T]):
     """A value that changes as a loop goes round. It lives in a register."""
 

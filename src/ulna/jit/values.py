@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+
+from ulna.records import record
 
 if TYPE_CHECKING:
     from ulna.jit.language import Function
@@ -49,7 +50,7 @@ def _mangled(value: Vec) -> str:
     return f"v{value.lanes}{element}" if value.lanes > 1 else element
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Vec:
     """`lanes` numbers. One lane is a scalar, which spreads over the lanes of any vector that it meets."""
 
@@ -306,7 +307,7 @@ class Vec:
         return self.shuffle((min(i, self.lanes) for i in range(lanes)), self.constant(0).spread(self.lanes))
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Halves:
     """Lanes of LLVM's own `half` or `bfloat`, for the few instructions that take or give them."""
 
@@ -344,7 +345,7 @@ def join(parts: Sequence[Vec]) -> Vec:
     return left.shuffle(order, right)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Pointer:
     """An address. Offsets are in bytes, and nothing is assumed of alignment."""
 

@@ -14,6 +14,7 @@ from ulna.ir import Array, DType, Shape
 from ulna.memory import ALIGNMENT
 from ulna.ops import Pads
 from ulna.passes.expression import Encoding
+from ulna.records import record
 
 _MAX_BUFFER_BYTES = 2**31 - 64
 """Offsets within a buffer are 32-bit."""
@@ -60,7 +61,7 @@ def grid(shape: Sequence[int], strides: Sequence[int]) -> Array:
     return offsets
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record
 class View:
     """`offset` and `strides` count elements."""
 

@@ -49,7 +49,9 @@ def unique_in_order(b: Builder, x: Value, index_type: DType) -> Sequence[Value]:
 
 def real_spectrum(signal: Array, sizes: Sequence[int], axes: Sequence[int]) -> Array:
     """NumPy keeps to float32, which is several times as fast, only when it has a factor to apply."""
-    return np.asarray(np.fft.rfftn(signal, sizes, axes, norm="forward") * math.prod(sizes))
+    spectrum = np.fft.rfftn(signal, sizes, axes, norm="forward")
+    spectrum *= math.prod(sizes)
+    return spectrum
 
 
 def real_fft(b: Builder, x: Value, lengths: Sequence[int]) -> Value:

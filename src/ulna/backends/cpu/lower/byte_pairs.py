@@ -18,6 +18,7 @@ from ulna.ops import Conv, MatMul
 
 _LIMIT = 127
 _MIN_DEPTH = 32
+_SLOW_TO_PACK = 2**18
 _SAMPLED_COLUMNS, _COLUMNS_IN_A_BLOCK = 32, 16
 _WORTHWHILE = 0.9
 
@@ -54,6 +55,8 @@ def _relative_times(context: Context, node: Node, columns_of: Callable[[Array], 
         )
         multiplications = steps.max(1).sum(1).mean() * (product.depth // 4 + 1)
         times.append(multiplications / (columns[0].size / 2))
+        if times[-1] > _WORTHWHILE:  # a longer chain overflows even more often
+            break
     return np.array(times)
 
 
@@ -71,7 +74,8 @@ def choose(context: Context, node: Node) -> Product | None:
             return None
     elif weights.rank > 2:
         return None
-    if weights.type.size // node.output.shape[-1] < _MIN_DEPTH:
+    is_read_once = node.output.type.size == node.output.shape[-1] and weights.dtype.kind == "i"  # so kept as bytes
+    if (is_read_once and weights.type.size > _SLOW_TO_PACK) or weights.type.size // node.output.shape[-1] < _MIN_DEPTH:
         return None
 
     def columns_of(data: Array) -> Array:

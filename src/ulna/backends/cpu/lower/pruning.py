@@ -41,8 +41,8 @@ def _dead_filters(node: Node) -> Array:
     """Which filters can't move the result from their bias: in a quantized layer, not by a step."""
     x, weights, bias = node.inputs
     filters, result = weights.data.reshape(weights.shape[0], -1), node.output.storage
-    ends = np.stack([filters.min(1), filters.max(1)], 1).reshape(-1, *[1] * (weights.rank - 2), 2)
-    sizes = np.abs(weights.storage.decode(ends)).max(-1).ravel().astype(np.float64) * filters.shape[1]
+    scales, zeros = (weights.quantization.scales, weights.quantization.zero_points) if weights.quantization else (1, 0)
+    sizes = np.maximum(filters.max(1) - zeros, zeros - filters.min(1)) * np.float64(filters.shape[1]) * scales
     if x.quantization and result.quantization:
         reach = sizes * np.abs(x.storage.decode(np.array(x.storage.bounds))).max()
         return np.asarray(result.encode(bias.real_data - reach) == result.encode(bias.real_data + reach))
