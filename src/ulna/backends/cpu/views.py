@@ -82,7 +82,7 @@ class View:
     def staggered(cls, shape: Shape, encoding: Encoding) -> View:
         """Dense, but with a cache line between rows where they would all fall into a few of the cache's sets."""
         itemsize = encoding.dtype.itemsize
-        if len(shape) < 2 or shape[-2] < 16 or shape[-1] * itemsize % 1024:
+        if math.prod(shape[:-1]) < 16 or shape[-1] * itemsize % 1024:
             return cls.dense(shape, encoding)
         wide = cls.dense((*shape[:-1], shape[-1] + ALIGNMENT // itemsize), encoding)
         return wide.slice(len(shape) - 1, range(shape[-1]))

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ulna.backends.cpu.views import View
 from ulna.ir import Graph, Node, Value
-from ulna.ops import Concat, Conv, Pad, Pads, Pool, Reshape, Transpose
+from ulna.ops import Concat, Conv, MatMul, Pad, Pads, Pool, Reshape, Transpose
 from ulna.passes.expression import Encoding
 
 _MAX_LOOKAHEAD = 16
@@ -43,7 +43,9 @@ class Placement:
             if view is None and lookahead and value.type.size:
                 view = self._inside_a_user(value, lookahead - 1)
             if view is None or not view.has_dense_channels:
-                view = View.dense(value.shape, self._encoding(value, self._users.get(value, [])))
+                users = self._users.get(value, [])
+                only_products = all(isinstance(user.op, Conv | MatMul) for user in users)
+                view = (View.staggered if only_products else View.dense)(value.shape, self._encoding(value, users))
             self._homes[value] = view
         return self._homes[value]
 
