@@ -108,8 +108,9 @@ class Walk:
     def x(self, row: int) -> Pointer:
         return self._x + self._offset(self._tile, row)
 
-    def pixel(self, row: int) -> Pixel:
-        places = enumerate(self._outputs, start=1)
+    def pixel(self, row: int, origin: Pixel | None = None) -> Pixel:
+        """With an `origin`, the offsets count from that pixel."""
+        places = enumerate(origin or self._outputs, start=1)
         return tuple(start + self._offset(self._tile, i * self._rows + row) for i, start in places)
 
 

@@ -135,19 +135,20 @@ class WinogradInput:
 
 @record
 class WinogradOutput:
-    """Arguments: those of `Walk`, whose x is the products; the bytes between their planes."""
+    """Arguments: those of `Walk`, whose x is the products; the bytes between their planes.
+
+    A tile has an offset for each of its rows, and then one for each column. Pixels are stored in order.
+    """
 
     dtype: DType
     axes: tuple[Axis, Axis]
     lanes: int
-    pixel_bytes: tuple[int, ...]
-    """Between a row's pixels in the output and each strided operand."""
     epilogue: Epilogue
 
     def emit(self, module: Module, name: str) -> None:
         kernel = Kernel(module, name, self.epilogue.contracts)
         down, across = (transforms(axis, self.dtype.kind == "i") for axis in self.axes)
-        walk, plane_bytes = Walk(kernel, self.epilogue, self.axes[0].size), kernel.number()
+        walk, plane_bytes = Walk(kernel, self.epilogue, sum(axis.size for axis in self.axes)), kernel.number()
         with walk.items(), walk.tiles():
             next_plane, bias = _planes(walk.x(0), plane_bytes), walk.columns.load(self.dtype, self.lanes)
             rows = [
@@ -158,7 +159,7 @@ class WinogradOutput:
             origins = [walk.pixel(row) for row in range(self.axes[0].size)]
             for column, values in enumerate(zip(*rows, strict=True)):
                 for origin, total in zip(origins, _interpolate(down.outputs, values), strict=True):
-                    pixel = tuple(start + column * step for start, step in zip(origin, self.pixel_bytes, strict=True))
+                    pixel = walk.pixel(len(origins) + column, origin)
                     totals.append(Totals(_divided(total, down.excess * across.excess) + bias, (pixel,), 0))
                 if len(origins) > 1 or column + 1 == len(rows[0]):
                     finisher.finish(totals)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ulna.backends.cpu.lower import winograd
+from ulna.backends.cpu.lower import winograd, winograd_choice
 from ulna.backends.cpu.lower.context import Context
 from ulna.backends.cpu.lower.depthwise import MAX_TAPS, add_depthwise
 from ulna.backends.cpu.lower.movement import copied, copy, padded, with_dense_channels
@@ -48,7 +48,7 @@ def conv(context: Context, group: Group, op: Conv) -> None:
 
     whole = sums.encoding
     sums.lower_precision(channels)
-    if choice := winograd.choose(context, sums, op):
+    if choice := winograd_choice.choose(context, sums, op):
         winograd.add_winograd(context, sums, choice, padded(context, x, window.pads, whole))
         return
 

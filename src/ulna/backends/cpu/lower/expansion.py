@@ -185,9 +185,9 @@ def _cheaper(b: Builder, node: Node, operands: Sequence[Value]) -> Value | None:
             return b.mul(b.matmul(factors[0], operands[1]), factors[1])
     if op == Map("div") and made_by(x, MatMul) and 2**-60 < abs(divisor := scalar(operands[1]) or 0) < 2**60:
         return b.reshape(b.mul(x, 1 / divisor), node.output.shape)
-    is_spatial = isinstance(op, Reduce) and op.kind in ("sum", "mean") and len(op.axes) > 1 and op.axes[-1] < x.rank - 1
-    if is_spatial and x.type.size >= _LARGE_REDUCTION:  # row by row, so that each thread reads its own
-        return b.reduce(op.kind, b.reduce(op.kind, x, op.axes[1:]), op.axes[:1])
+    is_large_sum = isinstance(op, Reduce) and op.kind in ("sum", "mean") and x.type.size >= _LARGE_REDUCTION
+    if isinstance(op, Reduce) and is_large_sum and len(op.axes) > 1 and op.axes[-1] < x.rank - 1:
+        return b.reduce(op.kind, b.reduce(op.kind, x, op.axes[1:]), op.axes[:1])  # each thread reads its own rows
     return None
 
 

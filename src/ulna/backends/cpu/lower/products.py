@@ -52,7 +52,7 @@ def _skips_zeros(context: Context, sums: Sums, problem: Problem, product: Produc
     clamp, weights = made_by(before_reshape(sums.x), Clamp), sums.weights
     if not (clamp and clamp[0].low == 0 and weights.constant and sums.channels >= _COLUMNS_WORTH_SKIPPING):
         return False
-    return bool(context.derived(weights, "finite", lambda: np.isfinite(weights.data).all(keepdims=True)).item())
+    return bool(context.derived(weights, "finite", lambda: np.asarray(np.isfinite(weights.data).all())))
 
 
 def add_product(context: Context, sums: Sums, problem: Problem, product: Product, weights: View | None) -> None:

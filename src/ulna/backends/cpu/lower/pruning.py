@@ -78,7 +78,8 @@ class _Pruner:
 
     def _path(self, node: Node) -> list[Node]:
         """The nodes that alone read `node`, channel by channel, and then the convolution that mixes the channels."""
-        path, value = [], node.output
+        path: list[Node] = []
+        value = node.output
         while len(users := self._users.get(value, [])) == 1 and value not in self._outputs:
             (user,), channels = users, value.shape[-1]
             if isinstance(user.op, Conv) and _has_plain_constants(user):

@@ -94,12 +94,9 @@ def as_image(view: View) -> View:
     return view if len(view.shape) == 4 else view.split(1, 1)
 
 
-def image_tiles(view: View, height: int, width: int, spacing: tuple[int, int] = (1, 1)) -> Array:
-    """The offset of each row of each tile of an image. A tile's pixels are `spacing` apart."""
-    (batch, *extents, _), (between_images, between_rows, between_columns, _) = view.shape, view.byte_strides
-    tops, lefts = (
-        (overlapping_starts(extent, size * apart)[:, None] + np.arange(apart)).ravel()
-        for extent, size, apart in zip(extents, (height, width), spacing, strict=True)
-    )
-    image = (tops[:, None, None] + np.arange(height) * spacing[0]) * between_rows + lefts[:, None] * between_columns
+def image_tiles(view: View, height: int, width: int) -> Array:
+    """The offset of each row of each tile of an image."""
+    (batch, rows, columns, _), (between_images, between_rows, between_columns, _) = view.shape, view.byte_strides
+    first_rows = overlapping_starts(rows, height)[:, None, None] + np.arange(height)
+    image = first_rows * between_rows + overlapping_starts(columns, width)[:, None] * between_columns
     return (np.arange(batch)[:, None, None] * between_images + image.reshape(-1, height)).reshape(-1, height)
