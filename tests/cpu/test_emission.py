@@ -22,6 +22,7 @@ from ulna.jit.host import cross_target
 from ulna.jit.linker import _Object
 from ulna.jit.steps import Walker
 from ulna.jit.targets import TARGETS
+from ulna.jit.team import TeamWalker
 
 X86_LINUX = "x86_64-unknown-linux-gnu"
 PACKS = ["vpackssdw", "vpshufb", "vcvtps2dq"]
@@ -31,7 +32,7 @@ ELF, MACH_O = b"\x7fELF", b"\xcf\xfa\xed\xfe"
 
 def kernels(target):
     """Of every kind of layer, in every style."""
-    found = {Entry(): None, Walker(): None}
+    found = {Entry(): None, Walker(): None, TeamWalker(3): None}
     sines = graph_of(lambda b, x: b.map("sin", x), tensor([9]))
     table = graph_of(lambda b, x: b.convert(b.map("tanh", x), x.storage), tensor([4000], "int8", 0.1))
     for graph in [sines, table, *(case(f"{name}-0").graph for name in GENERATORS)]:

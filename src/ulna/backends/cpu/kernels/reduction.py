@@ -41,35 +41,51 @@ class Reduction(Nest):
                 where.set(better.select(position.cast(I32), where.get()))
             return where.get()
 
-        def reduce(tiles: Sequence[Tile]) -> Vec:
-            source, combine = tiles[-1], FORMULAS[_COMBINERS[self.kind]]
-            identity = function.constant(self._identity(), self.total)
+        def reduce(source: Tile, kind: str, dtype: DType, term: Callable[[Vec, Vec], Vec]) -> Vec:
+            """`term` is given some elements, and the place in its run of the first."""
+            combine, identity = FORMULAS[_COMBINERS[kind]], function.constant(_identity(kind, dtype), dtype)
             total = function.variable(identity.spread(lanes))
 
-            def include(x: Vec) -> None:
-                total.set(combine(total.get(), x * x if self.kind == "sum_of_squares" else x))
+            def along_run(run: Vec, position: Vec) -> Vec:
+                element = source.access.dtype
+                x = (source.start + run + position * element.itemsize).load(element, lanes)
+                return term(x.cast(self.total), position)
 
             with function.loop(table_bytes, step=4) as entry:
                 run = function.index((runs + entry).load(I32))
                 if self.lanes_along_run == 1:
                     with function.loop(length) as position:
-                        include(source.load(run + position * stride).cast(self.total))
+                        x = source.load(run + position * stride).cast(self.total)
+                        total.set(combine(total.get(), term(x, position)))
                 else:
-                    dtype, left = source.access.dtype, length & (lanes - 1)
+                    left = length & (lanes - 1)
                     with function.loop(length - left, step=lanes) as position:
-                        include((source.start + run + position * dtype.itemsize).load(dtype, lanes).cast(self.total))
+                        total.set(combine(total.get(), along_run(run, position)))
                     with function.when(left > 0):
-                        last = (source.start + run + (length - lanes) * dtype.itemsize).load(dtype, lanes)
                         unseen = function.constants(range(lanes - 1, -1, -1), I32) < left.cast(I32)
-                        include(unseen.select(last.cast(self.total), identity))
+                        total.set(combine(total.get(), unseen.select(along_run(run, length - lanes), identity)))
             result = total.get()
             while self.lanes_along_run > 1 and result.lanes > 1:
                 half = result.lanes // 2
                 result = combine(result.part(0, half), result.part(half, half))
             return result
 
-        return reduce if self.kind in _COMBINERS else find
+        def combined(tiles: Sequence[Tile]) -> Vec:
+            return reduce(tiles[-1], self.kind, self.total, lambda x, _: x * x if self.kind == "sum_of_squares" else x)
 
-    def _identity(self) -> float:
-        lowest, highest = extremes(self.total)
-        return {"max": lowest, "min": highest, "prod": 1}.get(self.kind, 0)
+        def find_along_run(tiles: Sequence[Tile]) -> Vec:
+            """The extreme, and then the first place that holds it or a NaN."""
+            best = reduce(tiles[-1], self.kind.removeprefix("arg"), self.total, lambda x, _: x)
+
+            def place(x: Vec, first: Vec) -> Vec:
+                places = function.constants(range(lanes), I32) + first.cast(I32)
+                return (x.equals(best) | ~x.equals(x)).select(places, places.constant(2**31 - 1))
+
+            return reduce(tiles[-1], "min", I32, place)
+
+        return combined if self.kind in _COMBINERS else find if self.lanes_along_run == 1 else find_along_run
+
+
+def _identity(kind: str, dtype: DType) -> float:
+    lowest, highest = extremes(dtype)
+    return {"max": lowest, "min": highest, "prod": 1}.get(kind, 0)

@@ -20,6 +20,7 @@ from ulna.passes.fusion import Group
 
 _MAX_LANES_ALONG_RUN = 32
 _MIN_LANES_ALONG_RUN = 8
+_MIN_SEARCHED_RUN = 64
 
 
 def _reducing(kind: str, total: DType, source: View, extents: Sequence[int], strides: Sequence[int]) -> Reducing:
@@ -27,7 +28,7 @@ def _reducing(kind: str, total: DType, source: View, extents: Sequence[int], str
     *outer, (length, (stride,)) = merge_axes(extents, [strides]) or [(1, (0,))]
     itemsize = source.dtype.itemsize
     runs = grid([n for n, _ in outer], [step * itemsize for _, (step,) in outer])
-    along_run = stride == 1 and length >= _MIN_LANES_ALONG_RUN and not kind.startswith("arg")
+    along_run = stride == 1 and length >= (_MIN_SEARCHED_RUN if kind.startswith("arg") else _MIN_LANES_ALONG_RUN)
     lanes = min(1 << length.bit_length() - 1, _MAX_LANES_ALONG_RUN) if along_run else 1
     kernel = partial(Reduction, kind=kind, total=total, lanes_along_run=lanes)
     return Reducing(
