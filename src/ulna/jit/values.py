@@ -259,7 +259,8 @@ class Vec:
     def _truncated(self, dtype: DType) -> Vec:
         limits = np.iinfo(dtype)
         below = float(np.nextafter(self.dtype.type(limits.max + 1.0), self.dtype.type(-math.inf)))
-        inside = self.equals(self).select(self, self.constant(0)).at_least(limits.min).at_most(below)
+        numbers = self.equals(self).select(self, self.constant(0)) if limits.min else self
+        inside = numbers.clamped(limits.min, below)
         if dtype.itemsize < 4:
             return inside.convert("fptosi", I32).cast(dtype)
         whole = inside.convert("fptosi" if dtype.kind == "i" else "fptoui", dtype)

@@ -84,14 +84,21 @@ def refusal(node: Node) -> str | None:
     return next(reasons, None)
 
 
+def _is_weights(value: Value) -> bool:
+    """A constant, or rows of one, as an embedding is."""
+    while value.producer and isinstance(value.producer.op, Gather | Reinterpret):
+        value = value.producer.inputs[0]
+    return value.constant is not None
+
+
 def rounds_to_steps(graph: Graph) -> bool:
     """Whether the graph is quantized, so that its bits must not depend on the target."""
     return any(
-        value.quantization and value.dtype.itemsize < 4 and value.quantization.scales[0] != 1
+        value.dtype.itemsize < 4 and value.quantization.scales[0] != 1
         for node in graph.walk()
         if not isinstance(node.op, Movement | Reinterpret)
         for value in (*node.outputs, *node.inputs[: not isinstance(node.op, Convert)])
-        if not value.constant
+        if value.quantization and not _is_weights(value)
     )
 
 
