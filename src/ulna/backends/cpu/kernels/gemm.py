@@ -5,11 +5,12 @@ start, so the same code does 1×1, strided, dilated and 3-D windows, and never g
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 from ulna.backends.cpu.kernels.tiled import Epilogue, Finisher, Totals, Walk, part_of_register
 from ulna.jit.language import Function, Module, Variable
 from ulna.jit.steps import Kernel
-from ulna.jit.targets import Product
+from ulna.jit.targets import Product, Target
 from ulna.jit.values import I32, I64, DType, Pointer, Vec
 from ulna.records import record
 
@@ -21,6 +22,12 @@ def _two_rows(registers: Sequence[Vec]) -> tuple[list[Vec], list[Vec]]:
     halves = list(zip(registers[::2], registers[1::2], strict=True))
     second, first = ([a.shuffle([i, i + 1, i + 4, i + 5], b) for a, b in halves] for i in (2, 0))
     return first, second
+
+
+def held_weights(target: Target, product: Product, rows: int, vectors: int) -> int:
+    """How many of a paired step's weights have registers. It is negative if not even the sums and x have."""
+    quads = product.depth // 4
+    return min(target.registers - rows * vectors - quads - 3, quads * vectors * (rows > 1))
 
 
 @record
@@ -158,14 +165,20 @@ class Gemm:
         self, function: Function, xs: Sequence[Pointer], steps: Sequence[Pointer], totals: list[list[Variable[Vec]]]
     ) -> None:
         target, product, lanes, columns = function.target, self.product, totals[0][0].like.lanes, len(totals[0])
-        partial: dict[tuple[int, int], Vec] = {}
-        for quad in range(product.depth // 4):
-            ws = [(steps[0] + (quad * columns + c) * 4 * lanes).load(product.w, 4 * lanes) for c in range(columns)]
-            for row, start in enumerate(xs):
-                x = (start + 4 * quad).load(I32).spread(lanes).bitcast(product.x)
-                for column, w in enumerate(ws):
-                    pairs = target.multiply_pairs(x, w)
-                    pairs = partial[row, column] = (partial[row, column] + pairs).opaque() if quad else pairs
-                    if 4 * quad + 4 == product.depth:
-                        total, ones = totals[row][column], pairs.constant(1).spread(pairs.lanes)
-                        total.set(target.multiply_add(target.word_product, total.get(), pairs, ones))
+        quads, table = range(product.depth // 4), steps[0]
+
+        def weights(number: int) -> Vec:
+            return (table + number * 4 * lanes).load(product.w, 4 * lanes)
+
+        held = [weights(number).opaque() for number in range(held_weights(target, product, len(xs), columns))]
+        for start, row in zip(xs, totals, strict=True):
+            table = table.opaque()  # the other weights are operands in memory, which take no slot of their own
+            elements = [(start + 4 * quad).load(I32).spread(lanes).bitcast(product.x) for quad in quads]
+            for column, total in enumerate(row):
+                numbers = (quad * columns + column for quad in quads)
+                pairs = map(
+                    target.multiply_pairs, elements, (held[n] if n < len(held) else weights(n) for n in numbers)
+                )
+                partial = reduce(lambda first, second: (first + second).opaque(), pairs)
+                ones = partial.constant(1).spread(partial.lanes)
+                total.set(target.multiply_add(target.word_product, total.get(), partial, ones))

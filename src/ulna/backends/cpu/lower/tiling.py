@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple
 
+from ulna.backends.cpu.kernels.gemm import held_weights
 from ulna.backends.cpu.lower.context import Context
 from ulna.jit.targets import Product, Target
 
@@ -31,26 +32,28 @@ class Work(NamedTuple):
     """The epilogue's cycles for one register."""
 
 
-def _tile(target: Target, product: Product, work: Work, rows: int, vectors: int) -> Tile:
+def _step_cycles(target: Target, product: Product, rows: int, vectors: int) -> float:
     """Two products and two loads can start in a cycle, and a fused product takes a good four to finish."""
-    sums, loads = (
-        rows * vectors,
-        vectors + rows / (4 if target.multiplies_lanes and product.rows == 1 else 1) * product.rows,
-    )
-    products, rounds = sums, 1
-    if product.paired:
-        rounds = product.depth // 4
-        products, loads = sums * (rounds + 1), loads * rounds
-    step = max(products / 2, loads / 2, 4.5 * target.accumulates(product))
-    step += (0.3 if product.rows == 2 else 0.1) * loads + 0.15 * vectors * rounds
+    if product.paired:  # four instructions start in a cycle, and a wider block needs more extra steps
+        quads, held = product.depth // 4, held_weights(target, product, rows, vectors)
+        loads = held + rows * (quads * (vectors + 1) - held)
+        instructions = rows * vectors * (2 * quads + 1) + rows * quads + held
+        return max(instructions / 3.6, loads / 1.6) * (1 + 0.03 * vectors) + 0.25 * quads * vectors + 1
+    loads = vectors + rows / (4 if target.multiplies_lanes and product.rows == 1 else 1) * product.rows
+    step = max(rows * vectors / 2, loads / 2, 4.5 * target.accumulates(product))
+    return step + (0.3 if product.rows == 2 else 0.1) * loads + 0.15 * vectors
+
+
+def _tile(target: Target, product: Product, work: Work, rows: int, vectors: int) -> Tile:
+    sums, step = rows * vectors, _step_cycles(target, product, rows, vectors)
     count = -(-work.rows // rows) * -(-work.channels // (vectors * target.lanes(product.total)))
     return Tile(count * (work.steps * step + sums * work.finish + rows + 8), rows, vectors)
 
 
 def _fits(target: Target, product: Product, rows: int, vectors: int) -> bool:
     """Beside the sums, one factor stays in registers and the other streams through one or two."""
-    if product.paired:  # each sum has a partial one beside it
-        return 2 * rows * vectors + vectors * (rows > 1) + 2 <= target.registers
+    if product.paired:
+        return held_weights(target, product, rows, vectors) >= 0
     if target.multiplies_lanes and product.x.itemsize == 2 and rows > 8:  # only half the registers lend 16-bit lanes
         return False
     held, streaming = (
