@@ -94,3 +94,11 @@ def test_an_integer_sum_meets_floats(target, depth, scale):
     inputs = [random_array(value.type, rng) for value in graph.inputs]
     for got, want in zip(run(graph, inputs, target), evaluate(graph, inputs), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4)
+
+
+@pytest.mark.parametrize("target", BOTH_ENDS)
+def test_float64_rounds_to_float16_once(target):
+    ties = 1 + (np.arange(8) + 0.5) / 1024
+    x = np.concatenate([ties, ties + 2**-40, 2**-40 - ties, [0, 1e-300, 65504, np.inf, np.nan]])
+    graph = graph_of(lambda b, x: b.cast(x, np.float16), tensor(x.shape, np.float64))
+    np.testing.assert_array_equal(run(graph, [x], target)[0], x.astype(np.float16))

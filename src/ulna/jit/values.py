@@ -242,7 +242,9 @@ class Vec:
         if is_half(old):
             return self.function.target.from_half(self).cast(dtype)
         if is_half(dtype):
-            return self.function.target.to_half(self.cast(F32), dtype)
+            return self.function.target.to_half(
+                self._odd_float32() if (old, dtype) == (F64, F16) else self.cast(F32), dtype
+            )
         if dtype == BOOL:
             return ~self.equals(0)
         if old.kind == "f" and dtype.kind == "f":
@@ -255,6 +257,12 @@ class Vec:
         if old != BOOL and old.itemsize == dtype.itemsize:
             return self.bitcast(dtype)
         return self.convert("trunc" if dtype.itemsize < old.itemsize else self._by_kind("sext", "zext"), dtype)
+
+    def _odd_float32(self) -> Vec:
+        """Cut short, with the last bit set if anything was lost, so that rounding again is like rounding once."""
+        near = self.cast(F32)
+        is_beyond, is_inexact = near.cast(F64).abs() > self.abs(), ~near.cast(F64).equals(self)
+        return ((near.bitcast(I32) - is_beyond.cast(I32)) | is_inexact.cast(I32)).bitcast(F32)
 
     def _truncated(self, dtype: DType) -> Vec:
         limits = np.iinfo(dtype)

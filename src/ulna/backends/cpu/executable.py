@@ -49,7 +49,8 @@ class Compiled:
         self.start, self.table = self.walker, _address(self.linked.table)
         """What a run calls, and with what."""
         if self.pool:
-            (self.start,) = (self._team,) = library.load([TeamWalker(self.options.threads)], self.target)
+            (self._team,) = library.load([TeamWalker(self.options.threads)], self.target)
+            self.start = self._team
         if self.pool and self.linked.cost < _GOVERNED_NANOSECONDS:
             self._governor = Governor(self._team.address, self.table)
             (self.start,), self.table = library.load([GovernedWalker()], self.target), self._governor.address

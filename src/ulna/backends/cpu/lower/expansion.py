@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ulna.backends.cpu.lower.lookups import Chains
+from ulna.backends.cpu.lower.reordering import reordered
 from ulna.ir import FLOAT32, Graph, Node, Op, Quantization, Shape, Storage, TensorType, Value, is_float
 from ulna.ops import (
     Broadcast,
     Builder,
     Conv,
     CumSum,
-    Map,
     MatMul,
     Pad,
     Pointwise,
@@ -29,10 +29,7 @@ from ulna.ops import (
     constant,
 )
 from ulna.ops.checks import float_storage
-from ulna.passes.matching import made_by, operands_of, plain_float32, scalar
 from ulna.records import record
-
-_LARGE_REDUCTION = 16_384
 
 
 @record
@@ -174,23 +171,6 @@ def _product(b: Builder, op: Conv | MatMul, *operands: Value) -> Value:
     return b.apply(op, *_product_operands(b, op, *operands))
 
 
-def _cheaper(b: Builder, node: Node, operands: Sequence[Value]) -> Value | None:
-    """The same float32 result with less work, where only the last bits change."""
-    op, x = node.op, operands[0] if operands else None
-    if not isinstance(op, MatMul | Map | Reduce) or not x or not all(map(plain_float32, (*operands, node.output))):
-        return None
-    if isinstance(op, MatMul) and len(operands) == 2 and made_by(node.inputs[0], Softmax):
-        factors = operands_of(x, "mul")  # attention divides its few results, and not its many scores
-        if factors and factors[1].shape[-1] == 1 and node.output.shape[-1] < x.shape[-1]:
-            return b.mul(b.matmul(factors[0], operands[1]), factors[1])
-    if op == Map("div") and made_by(x, MatMul) and 2**-60 < abs(divisor := scalar(operands[1]) or 0) < 2**60:
-        return b.reshape(b.mul(x, 1 / divisor), node.output.shape)
-    is_large_sum = isinstance(op, Reduce) and op.kind in ("sum", "mean") and x.type.size >= _LARGE_REDUCTION
-    if isinstance(op, Reduce) and is_large_sum and len(op.axes) > 1 and op.axes[-1] < x.rank - 1:
-        return b.reduce(op.kind, b.reduce(op.kind, x, op.axes[1:]), op.axes[:1])  # each thread reads its own rows
-    return None
-
-
 _EXPANSIONS: dict[type[Op], Callable[..., Value]] = {
     Softmax: _softmax,
     Standardize: _standardize,
@@ -241,7 +221,7 @@ def expand(graph: Graph) -> Graph:
             new[node.output] = b.apply(op, new[source])
             continue
         operands = list(map(operand, node.inputs))
-        if cheaper := _cheaper(b, node, operands):
+        if cheaper := reordered(b, node, operands):
             new[node.output] = cheaper
         else:
             new.update(zip(node.outputs, _rebuilt(b, node, operands), strict=True))

@@ -13,7 +13,7 @@ import numpy as np
 from ulna.backends.cpu.lower.context import Context
 from ulna.backends.cpu.lower.rebuilding import again, rebuild
 from ulna.ir import FLOAT32, INT64, Array, Constant, Graph, Node, Quantization, Storage, TensorType, Value
-from ulna.ops import Builder, Clamp, Conv, Convert, Map, constant
+from ulna.ops import Builder, Clamp, Conv, Convert, Map, Window, constant
 
 _NEGLIGIBLE = 2.0**-64
 """A float filter this much smaller than its bias and than the layer's largest filter changes no bit of a sum."""
@@ -25,11 +25,8 @@ def _has_plain_constants(node: Node) -> bool:
     if not isinstance(node.op, Conv) or len(node.inputs) != 3 or not node.output.type.size:
         return False
     x, weights, bias = node.inputs
-    if (
-        not (weights.constant and bias.constant and x.type.size)
-        or x.storage.is_per_axis
-        or node.output.storage.is_per_axis
-    ):
+    has_one_grid = not (x.storage.is_per_axis or node.output.storage.is_per_axis)
+    if not (weights.constant and bias.constant and x.type.size and has_one_grid):
         return False
     if not (x.quantization and weights.quantization and bias.quantization):
         return x.dtype == weights.dtype == bias.dtype == FLOAT32
@@ -56,9 +53,8 @@ def _taken(value: Value, axis: int, kept: Array) -> Value:
     if quantization and quantization.axis == axis:
         quantization = Quantization(quantization.scales[kept], quantization.zero_points[kept], axis)
     kind = TensorType((*value.shape[:axis], len(kept), *value.shape[axis + 1 :]), Storage(value.dtype, quantization))
-    return Value(
-        kind, constant=Constant(lambda: value.data.take(kept, axis), (value.constant.key, axis, kept.tobytes()))
-    )
+    key = (value.constant.key, axis, kept.tobytes())
+    return Value(kind, constant=Constant(lambda: value.data.take(kept, axis), key))
 
 
 class _Pruner:
@@ -87,12 +83,7 @@ class _Pruner:
                     return [*path, user]
                 if not user.op.groups == channels == user.output.shape[-1]:
                     break
-            elif (
-                not isinstance(user.op, Map | Clamp | Convert)
-                or user.output.shape != value.shape
-                or user.output.storage.is_per_axis
-                or any(x is not value and not _is_scalar(x) for x in user.inputs)
-            ):
+            elif not _treats_channels_alike(user, value):
                 break
             path.append(user)
             value = user.output
@@ -116,8 +107,9 @@ class _Pruner:
             if any(map(any, op.window.pads)):  # at the edges the window meets zeros too
                 is_level &= (numbers == 0) | (self._dead(user) if op.groups > 1 else False)
             if op.groups > 1:
-                whole = Conv(replace(op.window, pads=((0, 0),) * len(op.window.size)), channels)
-                patch = b.broadcast(levels, (1, *op.window.spans, channels))
+                size, ones = op.window.size, (1,) * len(op.window.size)
+                whole = Conv(Window(size, ones, ones, ((0, 0),) * len(size)), channels)
+                patch = b.broadcast(levels, (1, *size, channels))
                 levels = b.apply(whole, patch, *user.inputs[1:], storage=storage)
         dead = np.flatnonzero(is_level)
         if count := _spare(channels, len(dead)):
@@ -135,8 +127,13 @@ class _Pruner:
                 self.operands[conv] = [_taken(value, 0, kept) for value in self._constants(conv)]
 
 
-def _is_scalar(value: Value) -> bool:
-    return value.constant is not None and value.type.size == 1
+def _treats_channels_alike(node: Node, value: Value) -> bool:
+    """Whether it is a pointwise op on `value` and single numbers."""
+    if not isinstance(node.op, Map | Clamp | Convert) or node.output.storage.is_per_axis:
+        return False
+    return node.output.shape == value.shape and all(
+        x is value or (x.constant and x.type.size == 1) for x in node.inputs
+    )
 
 
 def _spare(channels: int, dead: int) -> int:

@@ -13,7 +13,7 @@ _L1_BYTES = 16 * 1024
 _L2_BYTES = 192 * 1024
 """How much of each cache a chunk's rows may fill, on any core."""
 _MIN_TILES_PER_CHUNK = 8
-_MAX_VECTORS = 8
+_MAX_VECTORS, _MAX_PAIRED_VECTORS = 8, 4
 _LOYALTY = 1.15
 """A tile that an earlier plan used, whose code and packed weights exist, may be this much slower than the best."""
 
@@ -53,7 +53,7 @@ def _tile(target: Target, product: Product, work: Work, rows: int, vectors: int)
 def _fits(target: Target, product: Product, rows: int, vectors: int) -> bool:
     """Beside the sums, one factor stays in registers and the other streams through one or two."""
     if product.paired:
-        return held_weights(target, product, rows, vectors) >= 0
+        return vectors <= _MAX_PAIRED_VECTORS and held_weights(target, product, rows, vectors) >= 0
     if target.multiplies_lanes and product.x.itemsize == 2 and rows > 8:  # only half the registers lend 16-bit lanes
         return False
     held, streaming = (
