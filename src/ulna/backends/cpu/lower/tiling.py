@@ -36,9 +36,9 @@ def _step_cycles(target: Target, product: Product, rows: int, vectors: int) -> f
     """Two products and two loads can start in a cycle, and a fused product takes a good four to finish."""
     if product.paired:  # four instructions start in a cycle, and a wider block needs more extra steps
         quads, held = product.depth // 4, held_weights(target, product, rows, vectors)
-        loads = held + rows * (quads * (vectors + 1) - held)
+        reads = held + rows * (quads * (vectors + 1) - held)
         instructions = rows * vectors * (2 * quads + 1) + rows * quads + held
-        return max(instructions / 3.6, loads / 1.6) * (1 + 0.03 * vectors) + 0.25 * quads * vectors + 1
+        return max(instructions / 3.6, reads / 1.6) * (1 + 0.03 * vectors) + 0.25 * quads * vectors + 1
     loads = vectors + rows / (4 if target.multiplies_lanes and product.rows == 1 else 1) * product.rows
     step = max(rows * vectors / 2, loads / 2, 4.5 * target.accumulates(product))
     return step + (0.3 if product.rows == 2 else 0.1) * loads + 0.15 * vectors
