@@ -67,6 +67,7 @@ class Entry:
     the `Context` as bytes, then the input and tensor counts and a record for each tensor as bytes.
     """
 
+    drops_gil: bool = True
     layout: tuple[int, ...] = (_TYPE, _ITEMS, _BYTES, _DATA)
     """These differ between Pythons, which share one code cache, so they are part of the key."""
     has_gil: bool = "t" not in sys.abiflags
@@ -167,17 +168,17 @@ class Entry:
         abandon_if(~status.equals(0))
         function.leave(results)
 
-    @staticmethod
-    def _walk(function: Function, field: dict[str, Pointer], bases: Pointer) -> tuple[Vec, Vec]:
+    def _walk(self, function: Function, field: dict[str, Pointer], bases: Pointer) -> tuple[Vec, Vec]:
         """The status and the last step. The status is `PAUSED` if a signal's handler raised."""
         cursor, budget = function.stack(WORD), function.constant(_NANOSECONDS_BETWEEN_SIGNAL_CHECKS, I64)
         cursor.store(function.index(0))
         status = function.variable(function.constant(0, I32))
         with function.forever() as stop_if:
-            thread = function.call_for_pointer("PyEval_SaveThread", [])
+            thread = function.call_for_pointer("PyEval_SaveThread", []) if self.drops_gil else None
             table, kernels, parallel_for, pool = (field[name] for name in ("table", "kernels", "parallel_for", "pool"))
             status.set(function.call(field["walker"], [table, kernels, bases, cursor, parallel_for, pool, budget], I32))
-            function.run("PyEval_RestoreThread", [thread])
+            if thread:
+                function.run("PyEval_RestoreThread", [thread])
             stop_if(~status.get().equals(PAUSED))
             stop_if(function.call("PyErr_CheckSignals", [], I32) < 0)
         return status.get(), cursor.load(I64)

@@ -25,6 +25,8 @@ from ulna.passes.formulas import Fault
 
 _GOVERNED_NANOSECONDS = 3_000_000
 """Longer runs always use their threads."""
+_BRIEF_NANOSECONDS = 8_000
+"""Handing the GIL to another thread and getting it back would take longer than such a run."""
 
 
 class _StepInfo(NamedTuple):
@@ -43,7 +45,8 @@ class Compiled:
     def __init__(self, context: Context, pool: Callable[[], ThreadPool]) -> None:
         self.options, self.target = context.options, context.target
         self.linked = Linked(context.program, self.options.threads, self.options.memory_strategy, _address)
-        self.entry, self.walker, *self.code = library.load([entry.Entry(), Walker(), *self.linked.kernels], self.target)
+        way_in = entry.Entry(drops_gil=self.linked.cost > _BRIEF_NANOSECONDS)
+        self.entry, self.walker, *self.code = library.load([way_in, Walker(), *self.linked.kernels], self.target)
         self.kernels = np.array([code.address for code in self.code], np.uintp)
         self.pool = pool() if self.linked.is_threaded else None
         self.start, self.table = self.walker, _address(self.linked.table)
