@@ -115,6 +115,8 @@ class WinogradInput:
     axes: tuple[Axis, Axis]
     lanes: int
     pixel_bytes: int
+    prefetches: bool
+    """Whether to ask for the next tile along. Its pixels are too far apart for the hardware to foresee."""
 
     def emit(self, module: Module, name: str) -> None:
         kernel = Kernel(module, name, contracts=True)
@@ -123,6 +125,9 @@ class WinogradInput:
         with walk.items(), walk.tiles():
             next_row, next_plane = _planes(walk.x(0), row_bytes), _planes(walk.pixel(0)[0], plane_bytes)
             rows = [next_row() for _ in down]
+            for column in range(len(across), len(across) + self.axes[1].size * self.prefetches):
+                for row in rows:
+                    (row + column * self.pixel_bytes).prefetch()
             columns = [
                 _evaluate(down, [(row + column * self.pixel_bytes).load(self.dtype, self.lanes) for row in rows])
                 for column in range(len(across))

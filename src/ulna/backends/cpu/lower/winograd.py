@@ -23,6 +23,8 @@ from ulna.ir import Array, DType
 from ulna.memory import ALIGNMENT
 from ulna.passes.expression import Encoding
 
+_UNCACHED_BYTES = 4 * 2**20
+
 
 def _planes(points: int, shares: int, tiles: int, channels: int, dtype: DType) -> View:
     """`[point, share, tile, channel]`. Planes are an odd number of cache lines apart, to spread over its sets."""
@@ -82,7 +84,8 @@ def _add_input(context: Context, choice: Choice, x: View, corners: Array, planes
     results = Results(Epilogue((), (), True), [planes], [nothing[0]], [])
     arguments = results.arguments(x, table(0), nothing, offsets, tiles, chunk=1, count=choice.band)
     arguments += [x.byte_strides[1] * choice.spacing[0], planes.byte_strides[0]]
-    kernel = WinogradInput(x.dtype, planes.dtype, choice.axes, lanes, x.byte_strides[2] * choice.spacing[1])
+    pixel_bytes = x.byte_strides[2] * choice.spacing[1]
+    kernel = WinogradInput(x.dtype, planes.dtype, choice.axes, lanes, pixel_bytes, x.buffer.size > _UNCACHED_BYTES)
     items = choice.band * len(starts)
     context.add(kernel, items, arguments, items * choice.transform_cycles[0])
 
