@@ -7,7 +7,7 @@ from benchmarks.engines import Shapes, home_engine
 from benchmarks.samples import concrete_shape
 
 BATCHES = (1, 4, 16, 64)
-SIDES = (160, 320, 640)
+SIDES = (160, 320, 640, 1024)
 
 
 def sizes(path: Path) -> Iterator[tuple[str, Shapes]]:
