@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ulna.backends.cpu.lower import batches, byte_pairs, control, convolution, indexing, movement, reduction
-from ulna.backends.cpu.lower.attention import block_attention
+from ulna.backends.cpu.lower import batches, control, indexing, movement, reduction
 from ulna.backends.cpu.lower.context import Context
-from ulna.backends.cpu.lower.expansion import EXPANDED, Interpolate, MeanSquare, expand
+from ulna.backends.cpu.lower.graph.attention import block_attention
+from ulna.backends.cpu.lower.graph.expansion import EXPANDED, Interpolate, MeanSquare, expand
+from ulna.backends.cpu.lower.graph.pruning import prune
+from ulna.backends.cpu.lower.linear import byte_pairs, convolution
 from ulna.backends.cpu.lower.placement import Placement
-from ulna.backends.cpu.lower.pruning import prune
 from ulna.backends.cpu.views import Buffer, View
 from ulna.ir import Graph, Node, Op, Value, is_float
 from ulna.ops import (

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ulna.backends.cpu.lower.context import Context, table
+from ulna.backends.cpu.lower.graph.rebuilding import again, rebuild
 from ulna.backends.cpu.lower.movement import copied
-from ulna.backends.cpu.lower.rebuilding import again, rebuild
 from ulna.backends.cpu.views import View
 from ulna.ir import INT32, Graph, Node, Op, TensorType
 from ulna.jit.steps import NextPart

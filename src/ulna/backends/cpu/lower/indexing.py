@@ -7,7 +7,7 @@ import numpy as np
 
 from ulna.backends.cpu.kernels.suppression import Suppression
 from ulna.backends.cpu.lower.context import Context
-from ulna.backends.cpu.lower.expansion import Interpolate
+from ulna.backends.cpu.lower.graph.expansion import Interpolate
 from ulna.backends.cpu.lower.movement import copied, copy, finish
 from ulna.backends.cpu.lower.nests import add_nest
 from ulna.backends.cpu.program import Argument

@@ -8,7 +8,7 @@ import numpy as np
 
 from ulna.backends.cpu.kernels.reduction import Reduction
 from ulna.backends.cpu.lower.context import Context, table
-from ulna.backends.cpu.lower.expansion import MeanSquare
+from ulna.backends.cpu.lower.graph.expansion import MeanSquare
 from ulna.backends.cpu.lower.movement import finish, padded
 from ulna.backends.cpu.lower.nests import Reducing
 from ulna.backends.cpu.views import View, grid, merge_axes

@@ -7,17 +7,17 @@ import numpy as np
 from ulna.backends.cpu.kernels.tiled import Epilogue
 from ulna.backends.cpu.kernels.winograd import WinogradInput, WinogradOutput, transforms
 from ulna.backends.cpu.lower.context import Context, table
-from ulna.backends.cpu.lower.matrix import add_gemm
-from ulna.backends.cpu.lower.packing import Packed
-from ulna.backends.cpu.lower.problem import Problem
-from ulna.backends.cpu.lower.results import (
+from ulna.backends.cpu.lower.linear.matrix import add_gemm
+from ulna.backends.cpu.lower.linear.packing import Packed
+from ulna.backends.cpu.lower.linear.problem import Problem
+from ulna.backends.cpu.lower.linear.results import (
     Results,
     as_image,
     overlapping_starts,
     starting_at_tile,
 )
-from ulna.backends.cpu.lower.sums import Sums
-from ulna.backends.cpu.lower.winograd_choice import Choice
+from ulna.backends.cpu.lower.linear.sums import Sums
+from ulna.backends.cpu.lower.linear.winograd_choice import Choice
 from ulna.backends.cpu.views import Buffer, View, grid
 from ulna.ir import Array, DType
 from ulna.memory import ALIGNMENT

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from ulna.backends.cpu.lower.context import Context
-from ulna.backends.cpu.lower.rebuilding import again, rebuild
+from ulna.backends.cpu.lower.graph.rebuilding import again, rebuild
 from ulna.ir import FLOAT32, INT64, Array, Constant, Graph, Node, Quantization, Storage, TensorType, Value
 from ulna.ops import Builder, Clamp, Conv, Convert, Map, Window, constant
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ulna.backends.cpu.lower.results import overlapping_starts
+from ulna.backends.cpu.lower.linear.results import overlapping_starts
 from ulna.backends.cpu.views import View, grid
 from ulna.ir import Array
 from ulna.jit.targets import Product

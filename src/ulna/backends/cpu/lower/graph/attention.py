@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from ulna.backends.cpu.lower.rebuilding import again, rebuild
+from ulna.backends.cpu.lower.graph.rebuilding import again, rebuild
 from ulna.ir import Graph, Node, Shape, Value
 from ulna.ir.types import with_rank
 from ulna.ops import Builder, MatMul, Pointwise, Softmax

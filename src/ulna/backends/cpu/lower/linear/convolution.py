@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from ulna.backends.cpu.lower import winograd, winograd_choice
 from ulna.backends.cpu.lower.context import Context
-from ulna.backends.cpu.lower.depthwise import MAX_TAPS, add_depthwise
+from ulna.backends.cpu.lower.linear import winograd, winograd_choice
+from ulna.backends.cpu.lower.linear.depthwise import MAX_TAPS, add_depthwise
+from ulna.backends.cpu.lower.linear.problem import Problem
+from ulna.backends.cpu.lower.linear.products import add_product, best_product
+from ulna.backends.cpu.lower.linear.sums import Sums, centred_encoding
 from ulna.backends.cpu.lower.movement import copied, copy, padded, with_dense_channels
-from ulna.backends.cpu.lower.problem import Problem
-from ulna.backends.cpu.lower.products import add_product, best_product
-from ulna.backends.cpu.lower.sums import Sums, centred_encoding
 from ulna.backends.cpu.views import View, grid, merge_axes
 from ulna.ir import Array, Value
 from ulna.jit.targets import Product

@@ -7,8 +7,8 @@ import numpy as np
 
 from ulna.backends.cpu.kernels.depthwise import Depthwise, finishes_each_pixel, lane_channels, tap_groups
 from ulna.backends.cpu.lower.context import Context, aligned_copy, constant_address
-from ulna.backends.cpu.lower.results import as_image, image_tiles, overlapping_starts, two_axes
-from ulna.backends.cpu.lower.sums import Sums
+from ulna.backends.cpu.lower.linear.results import as_image, image_tiles, overlapping_starts, two_axes
+from ulna.backends.cpu.lower.linear.sums import Sums
 from ulna.backends.cpu.views import View
 from ulna.ir import Array
 from ulna.jit.targets import Product, Target

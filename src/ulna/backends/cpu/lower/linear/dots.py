@@ -7,10 +7,10 @@ import numpy as np
 
 from ulna.backends.cpu.kernels.dots import Dots
 from ulna.backends.cpu.lower.context import Context, aligned_copy, constant_address, table
-from ulna.backends.cpu.lower.packing import Packed
-from ulna.backends.cpu.lower.problem import Problem
-from ulna.backends.cpu.lower.results import Results, overlapping_starts
-from ulna.backends.cpu.lower.tiling import Work, tiles_in_chunk
+from ulna.backends.cpu.lower.linear.packing import Packed
+from ulna.backends.cpu.lower.linear.problem import Problem
+from ulna.backends.cpu.lower.linear.results import Results, overlapping_starts
+from ulna.backends.cpu.lower.linear.tiling import Work, tiles_in_chunk
 from ulna.backends.cpu.program import Argument
 from ulna.ir import Array
 from ulna.jit.targets import Product, Target

@@ -8,11 +8,11 @@ from ulna.backends.cpu.kernels.gemm import CACHE_LINE, Gemm
 from ulna.backends.cpu.kernels.nonzeros import Nonzeros
 from ulna.backends.cpu.kernels.quantized import final_quantize
 from ulna.backends.cpu.lower.context import Context, table
-from ulna.backends.cpu.lower.dots import DotsTile, add_dots, best_dots
-from ulna.backends.cpu.lower.packing import Blocks, Packed, place
-from ulna.backends.cpu.lower.problem import Problem
-from ulna.backends.cpu.lower.results import Results, overlapping_starts
-from ulna.backends.cpu.lower.tiling import Tile, Work, choose_tile, tiles_in_chunk
+from ulna.backends.cpu.lower.linear.dots import DotsTile, add_dots, best_dots
+from ulna.backends.cpu.lower.linear.packing import Blocks, Packed, place
+from ulna.backends.cpu.lower.linear.problem import Problem
+from ulna.backends.cpu.lower.linear.results import Results, overlapping_starts
+from ulna.backends.cpu.lower.linear.tiling import Tile, Work, choose_tile, tiles_in_chunk
 from ulna.backends.cpu.program import Argument
 from ulna.backends.cpu.views import Address, Buffer, View
 from ulna.ir import INT32

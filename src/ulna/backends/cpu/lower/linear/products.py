@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from ulna.backends.cpu.lower.context import Context
-from ulna.backends.cpu.lower.matrix import add_gemm
+from ulna.backends.cpu.lower.linear.matrix import add_gemm
+from ulna.backends.cpu.lower.linear.packing import Packed
+from ulna.backends.cpu.lower.linear.problem import Problem
+from ulna.backends.cpu.lower.linear.results import Results
+from ulna.backends.cpu.lower.linear.sums import Sums
 from ulna.backends.cpu.lower.movement import copy
-from ulna.backends.cpu.lower.packing import Packed
-from ulna.backends.cpu.lower.problem import Problem
-from ulna.backends.cpu.lower.results import Results
-from ulna.backends.cpu.lower.sums import Sums
 from ulna.backends.cpu.views import View
 from ulna.ir import FLOAT32, INT32, Shape
 from ulna.jit.targets import Product, Target

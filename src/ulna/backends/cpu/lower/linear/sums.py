@@ -13,9 +13,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ulna.backends.cpu.lower import byte_pairs
 from ulna.backends.cpu.lower.context import Context
-from ulna.backends.cpu.lower.results import Results
+from ulna.backends.cpu.lower.linear import byte_pairs
+from ulna.backends.cpu.lower.linear.results import Results
 from ulna.ir import FLOAT32, INT32, Array, Value
 from ulna.jit.targets import Product
 from ulna.jit.values import F64

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ulna.backends.cpu.lower.lookups import Chains
-from ulna.backends.cpu.lower.reordering import reordered
+from ulna.backends.cpu.lower.graph.lookups import Chains
+from ulna.backends.cpu.lower.graph.reordering import reordered
 from ulna.ir import FLOAT32, Graph, Node, Op, Quantization, Shape, Storage, TensorType, Value, is_float
 from ulna.ops import (
     Broadcast,

@@ -1,5 +1,6 @@
 """Float32 sums in an order that takes less work, and changes only their last bits."""
 
+import math
 from collections.abc import Sequence
 
 from ulna.ir import Node, Value
@@ -20,7 +21,7 @@ def _divided_late(b: Builder, scores: Value, values: Value) -> Value | None:
 def _row_by_row(b: Builder, op: Reduce, x: Value) -> Value | None:
     """An image's rows are summed first, so that each thread reads its own."""
     is_spatial = len(op.axes) > 1 and op.axes[-1] < x.rank - 1
-    if op.kind not in ("sum", "mean") or not is_spatial or x.type.size < _LARGE_REDUCTION:
+    if op.kind not in ("sum", "mean") or not is_spatial or math.prod(x.shape[1:]) < _LARGE_REDUCTION:
         return None
     return b.reduce(op.kind, b.reduce(op.kind, x, op.axes[1:]), op.axes[:1])
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from ulna.backends.cpu.kernels.winograd import Axis, spare_bits, transforms
 from ulna.backends.cpu.lower.context import Context
-from ulna.backends.cpu.lower.results import (
+from ulna.backends.cpu.lower.linear.results import (
     two_axes,
 )
-from ulna.backends.cpu.lower.sums import Sums
-from ulna.backends.cpu.lower.tiling import Work, best_tile
+from ulna.backends.cpu.lower.linear.sums import Sums
+from ulna.backends.cpu.lower.linear.tiling import Work, best_tile
 from ulna.ir import FLOAT32
 from ulna.jit.values import I16
 from ulna.ops import Conv, Window

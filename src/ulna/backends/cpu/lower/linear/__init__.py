@@ -1,0 +1,1 @@
+"""Convolutions and matrix products: their arithmetic, their tiles and their packed weights."""
