@@ -132,8 +132,8 @@ class WinogradInput:
                 _evaluate(down, [(row + column * self.pixel_bytes).load(self.dtype, self.lanes) for row in rows])
                 for column in range(len(across))
             ]
-            for row in zip(*columns, strict=True):
-                for value in _evaluate(across, row):
+            for values in zip(*columns, strict=True):
+                for value in _evaluate(across, values):
                     next_plane().store(value.cast(self.stored))
         kernel.finish()
 
