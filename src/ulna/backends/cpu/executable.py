@@ -72,7 +72,7 @@ class _Arenas:
     def __init__(self, size: int, allocator: Allocator) -> None:
         self._size, self._allocator = size, allocator
         self._arenas: list[Array] = []
-        self.free = np.zeros(2, np.uintp)
+        self.free = np.zeros(2, np.uintp)  # the list's head, then its lock
 
     def add(self) -> int:
         """The new arena's address, with room before it for the link of the free list."""

@@ -87,5 +87,4 @@ def each_part(context: Context, edges: Sequence[View], count: int) -> Iterator[N
     sizes = [edge.buffer.size for edge in edges]
     context.add(NextPart(), 1, [left.address, table(sizes), len(sizes)], 20).target = start
     context.program.parts = count
-    for step in set(context.program.steps):
-        step.macs *= count
+    context.program.count_repeats(count)

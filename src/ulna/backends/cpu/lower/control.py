@@ -126,5 +126,4 @@ def scan(context: Context, group: Group, op: Scan) -> None:
             add_nest(context, builder, builder.term("scatter", stack.dtype, offset, stored), _item(stack))
     _assign(context, variables, results, node.outputs)
     _repeat(context, counter, leave, start)
-    for step in set(context.program.steps[start:]):
-        step.macs *= node.inputs[op.carried].shape[0]
+    context.program.count_repeats(node.inputs[op.carried].shape[0], start)

@@ -35,7 +35,7 @@ class Loops(NamedTuple):
     items: Array
 
 
-def _power_of_two_within(n: int) -> int:
+def power_of_two_within(n: int) -> int:
     return 1 << n.bit_length() - 1
 
 
@@ -74,7 +74,7 @@ def _loops(
     across = [a for a, (_, steps) in enumerate(axes) if any(steps[i] == 1 for i in crosswise)]
     rows, row_strides = axes.pop(across[-1] if across and style == "any" else -1)
 
-    height, width = 1, _power_of_two_within(min(columns, span))
+    height, width = 1, power_of_two_within(min(columns, span))
     if style == "scalar":
         width = 1
     elif style == "exact":
@@ -143,7 +143,7 @@ def add_nest(
     work = int(_ITEM_CYCLES / element_cycles)
     if context.options.threads > 1:
         work = min(work, math.prod(output.shape) // (8 * context.options.threads))
-    work = _power_of_two_within(work + 1)
+    work = power_of_two_within(work + 1)
     loops = _loops(output.shape, tuple([view.strides for view in views]), dtypes, lanes, span, work, style)
 
     kernel = (reducing.kernel if reducing else Nest)(expression, *loops[:4], context.contracts)
@@ -164,7 +164,7 @@ def fill_halo(context: Context, view: View, fill: Array) -> None:
     itemsize = view.dtype.itemsize
     starts, ends = np.concatenate([[0], rows + run]), np.concatenate([rows, [view.buffer.size // itemsize]])
     starts, lengths = starts[ends > starts], (ends - starts)[ends > starts]
-    width = _power_of_two_within(min(int(lengths.min()), 2 * context.target.lanes(view.dtype)))
+    width = power_of_two_within(min(int(lengths.min()), 2 * context.target.lanes(view.dtype)))
     builder = context.expression()
     expression = builder.expression(builder.data(fill, view.dtype))
     kernel = Nest(expression, (Access(view.dtype, None, 1),), 1, width, False, context.contracts)

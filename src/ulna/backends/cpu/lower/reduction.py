@@ -10,7 +10,7 @@ from ulna.backends.cpu.kernels.reduction import Reduction
 from ulna.backends.cpu.lower.context import Context, table
 from ulna.backends.cpu.lower.graph.expansion import MeanSquare
 from ulna.backends.cpu.lower.movement import finish, padded
-from ulna.backends.cpu.lower.nests import Reducing
+from ulna.backends.cpu.lower.nests import Reducing, power_of_two_within
 from ulna.backends.cpu.views import View, grid, merge_axes
 from ulna.ir import FLOAT32, INT32, INT64, Array, DType, Shape, Value, is_float
 from ulna.ops import ArgReduce, Pool, Reduce
@@ -29,7 +29,7 @@ def _reducing(kind: str, total: DType, source: View, extents: Sequence[int], str
     itemsize = source.dtype.itemsize
     runs = grid([n for n, _ in outer], [step * itemsize for _, (step,) in outer])
     along_run = stride == 1 and length >= (_MIN_SEARCHED_RUN if kind.startswith("arg") else _MIN_LANES_ALONG_RUN)
-    lanes = min(1 << length.bit_length() - 1, _MAX_LANES_ALONG_RUN) if along_run else 1
+    lanes = min(power_of_two_within(length), _MAX_LANES_ALONG_RUN) if along_run else 1
     kernel = partial(Reduction, kind=kind, total=total, lanes_along_run=lanes)
     return Reducing(
         source, kernel, [table(runs), 4 * len(runs), length, stride * itemsize], math.prod(extents), along_run

@@ -1,11 +1,12 @@
 """Rewriting the core ops that have no kernel of their own as ones that do, and operands into storages they take."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ulna.backends.cpu.lower.graph.lookups import Chains
+from ulna.backends.cpu.lower.graph.rebuilding import rebuild
 from ulna.backends.cpu.lower.graph.reordering import reordered
 from ulna.ir import FLOAT32, Graph, Node, Op, Quantization, Shape, Storage, TensorType, Value, is_float
 from ulna.ops import (
@@ -206,23 +207,19 @@ def _rebuilt(b: Builder, node: Node, operands: Sequence[Value]) -> Sequence[Valu
     return node.outputs
 
 
+def _constant_if_empty(value: Value) -> Value:
+    return value if value.type.size else constant(np.empty(value.shape, value.dtype), None, value.quantization)
+
+
 def expand(graph: Graph) -> Graph:
-    b, chains = Builder(), Chains()
-    new = {value: b.input(value.type) for value in graph.inputs}
+    chains = Chains()
 
-    def operand(value: Value) -> Value:
-        value = new.get(value, value)
-        return value if value.type.size else constant(np.empty(value.shape, value.dtype), None, value.quantization)
-
-    for node in graph.nodes:
-        b.layers = node.layers
+    def write(b: Builder, node: Node, new: Mapping[Value, Value]) -> Sequence[Value]:
         if table := chains.lookup(node):
             op, source, b.layers = table
-            new[node.output] = b.apply(op, new[source])
-            continue
-        operands = list(map(operand, node.inputs))
-        if cheaper := reordered(b, node, operands):
-            new[node.output] = cheaper
-        else:
-            new.update(zip(node.outputs, _rebuilt(b, node, operands), strict=True))
-    return b.graph(new.get(value, value) for value in graph.outputs)
+            return [b.apply(op, new[source])]
+        operands = [_constant_if_empty(new[x]) for x in node.inputs]
+        cheaper = reordered(b, node, operands)
+        return [cheaper] if cheaper else _rebuilt(b, node, operands)
+
+    return rebuild(graph, write)

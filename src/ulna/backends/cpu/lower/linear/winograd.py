@@ -18,6 +18,7 @@ from ulna.backends.cpu.lower.linear.results import (
 )
 from ulna.backends.cpu.lower.linear.sums import Sums
 from ulna.backends.cpu.lower.linear.winograd_choice import Choice
+from ulna.backends.cpu.lower.nests import power_of_two_within
 from ulna.backends.cpu.views import Buffer, View, grid
 from ulna.ir import Array, DType
 from ulna.memory import ALIGNMENT
@@ -72,7 +73,7 @@ def _in_planes(planes: View, order: Array) -> Array:
 
 
 def _blocks(context: Context, channels: int, dtype: DType) -> tuple[int, Array]:
-    lanes = min(context.target.lanes(dtype), 1 << channels.bit_length() - 1)
+    lanes = min(context.target.lanes(dtype), power_of_two_within(channels))
     return lanes, overlapping_starts(channels, lanes)
 
 

@@ -18,7 +18,7 @@ from ulna.jit.values import I16
 from ulna.ops import Conv, Window
 
 MAX_EXTRA_BYTES = 96 * 2**20
-"""Transformed filters are up to four times as large. This bounds what they add to a plan's weights."""
+"""Transformed filters are several times as large. This bounds what they add to a plan's weights."""
 _BAND_BYTES = 256 * 1024
 _MIN_BAND_TILES = 24
 _MIN_SHARE_TILES = 16
