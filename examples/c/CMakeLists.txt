@@ -1,4 +1,4 @@
-# A program that takes up a new model while it runs. docs/libraries.md shows it at work.
+# A program that takes up a new model while it runs. docs/reference/libraries.md shows it at work.
 cmake_minimum_required(VERSION 3.16)
 project(watch C)
 

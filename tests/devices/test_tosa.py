@@ -1,4 +1,4 @@
-"""The lowering to TOSA, run in Arm's reference model. These need the `tosa` extra: see docs/tosa.md."""
+"""The lowering to TOSA, run in Arm's reference model. These need the `tosa` extra: see docs/reference/tosa.md."""
 
 import itertools
 import subprocess

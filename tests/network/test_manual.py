@@ -1,4 +1,4 @@
-"""The table of layers in docs/network.md. To rewrite it: `python -m tests.network.test_manual`."""
+"""The table of layers in docs/reference/network.md. To rewrite it: `python -m tests.network.test_manual`."""
 
 import inspect
 from unittest import mock
@@ -55,7 +55,7 @@ def test_the_cases_cover_every_layer_and_method():
     assert {name for names in calls.values() for name in names} >= set(METHODS)
 
 
-TABLE = GeneratedTable("network.md", ["Arm NN layer", "Older forms", "Builder call"], rows)
+TABLE = GeneratedTable("reference/network.md", ["Arm NN layer", "Older forms", "Builder call"], rows)
 
 
 def test_the_table_is_current():

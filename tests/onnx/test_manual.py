@@ -1,4 +1,4 @@
-"""The table of operators in docs/onnx.md. To rewrite it: `python -m tests.onnx.test_manual`."""
+"""The table of operators in docs/reference/onnx.md. To rewrite it: `python -m tests.onnx.test_manual`."""
 
 from onnx import defs
 from onnxruntime.capi._pybind_state import get_all_opkernel_def
@@ -31,7 +31,7 @@ def rows():
     return [(title, ", ".join(sorted(names))) for title, names in families.items()]
 
 
-TABLE = GeneratedTable("onnx.md", ["Family", "Operators"], rows)
+TABLE = GeneratedTable("reference/onnx.md", ["Family", "Operators"], rows)
 
 
 def test_the_table_is_current():

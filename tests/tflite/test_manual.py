@@ -1,4 +1,4 @@
-"""The table of operators in docs/tflite.md. To rewrite it: `python -m tests.tflite.test_manual`."""
+"""The table of operators in docs/reference/tflite.md. To rewrite it: `python -m tests.tflite.test_manual`."""
 
 from tests.support.manual import GeneratedTable
 from ulna.formats.tflite import schema
@@ -28,7 +28,7 @@ def _listed(names):
     return ", ".join(f"`{name}`" for name in names)
 
 
-TABLE = GeneratedTable("tflite.md", ["Family", "Operators"], rows)
+TABLE = GeneratedTable("reference/tflite.md", ["Family", "Operators"], rows)
 
 
 def test_the_table_is_current():

@@ -30,7 +30,7 @@ OFFLINE = [
 ]
 
 KERNELS = GeneratedTable(
-    "profiling.md", ["Kernel", "What it does"], lambda: [(f"`{k}`", v) for k, v in MEANINGS.items()]
+    "guides/profiling.md", ["Kernel", "What it does"], lambda: [(f"`{k}`", v) for k, v in MEANINGS.items()]
 )
 
 

@@ -1,4 +1,4 @@
-"""The options of a session and of a run. docs/drop-ins.md says what becomes of each."""
+"""The options of a session and of a run. docs/reference/drop-ins.md says what becomes of each."""
 
 from __future__ import annotations
 

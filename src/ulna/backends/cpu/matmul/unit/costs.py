@@ -1,6 +1,6 @@
 """When the matrix unit beats Neon, and with what tile.
 
-The figures are published measurements of Apple's M4 and M5, which docs/sme2.md lists with their sources. They
+The figures are published measurements of Apple's M4 and M5, which docs/internals/sme2.md lists with their sources. They
 count cycles of the unit, whose clock is about the core's, at 512 bits.
 """
 
