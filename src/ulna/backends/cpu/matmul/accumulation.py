@@ -17,6 +17,7 @@ weights' range, 0 for int8 and 128 for uint8, and a layer with any other `zw` ad
 """
 
 from collections.abc import Callable, Hashable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -86,6 +87,13 @@ class AccumulationPlan:
         if matrix.accumulator == INT32 or run % matrix.depth == 0:  # a float past the end of a run could be NaN
             self.mac = matrix
 
+    def in_words(self) -> "AccumulationPlan":
+        """This plan with the 16-bit dot product, if the target has one beside its 8-bit one. x is held as before."""
+        target, widened = self._lowering.target, copy(self)
+        if self.mac == target.byte_mac and target.word_mac.depth > 1:
+            widened.mac = target.word_mac
+        return widened
+
     def _plan_integers(self) -> None:
         x, weights, target = self.x, self.weights, self._lowering.target
         assert x.quantization and weights.quantization
@@ -101,7 +109,7 @@ class AccumulationPlan:
         largest_bias = int(bias_reach.max())
         if is_free(self._depth):
             self._depth = _deepest_in_class(self._depth, reach(x.storage) * reach(weights.storage), largest_bias)
-        self._magnitude = most = self._bound(min(2**30, 2**31 - largest_bias)) + largest_bias
+        self._magnitude = most = self._bound(x.quantization.zero_point, min(2**30, 2**31 - largest_bias)) + largest_bias
 
         if not (weights.constant and weights.dtype.itemsize == 1 and most < 2**31 and x.dtype.char in "bBh"):
             self.mac = Mac.plain(FLOAT32 if most < 2**24 else F64)  # floats hold whole numbers exactly
@@ -111,7 +119,7 @@ class AccumulationPlan:
         self.mac = special_mac(self._lowering, self.group.nodes[0]) or self.mac
         self.encoding = self._lowering.natural(x, self.mac)
         if is_requantized and self._depth <= _SHALLOW and (target.converts_slowly or most >= 2**22):
-            self._magnitude = self._reaches().reshape(-1, self.channels).max(0) + bias_reach
+            self._magnitude = self._reaches(x.quantization.zero_point).reshape(-1, self.channels).max(0) + bias_reach
         if zero := x.quantization.zero_point + self.encoding.shift:
             sums = self._column_sums(np.asarray)
             self.bias = np.resize(self.bias, sums.size) - zero * sums
@@ -123,23 +131,24 @@ class AccumulationPlan:
         assert self._late_bias
         return np.asarray(np.clip(self._late_bias.real_data.astype(np.float64), -1e200, 1e200) / self._scale)
 
-    def _reaches(self) -> Array:
-        """The farthest from zero that any input can take each column's sum of products.
+    def _reaches(self, zero: int) -> Array:
+        """The farthest from 0 that any input, less `zero`, can take each column's sum of products.
 
-        x reaches half its range from its middle. So the sum is at most `half * sum(|w|) + |(middle - zx) * sum(w)|`.
+        x reaches half its range from its middle. So the sum is at most `half * sum(|w|) + |(middle - zero) * sum(w)|`.
         """
-        assert self.x.quantization
-        (low, high), zero = self.x.storage.bounds, self.x.quantization.zero_point
+        low, high = self.x.storage.bounds
         sizes, sums = self._column_sums(np.abs), self._column_sums(np.asarray)
         return ((high - low) * sizes + np.abs((high + low - 2 * zero) * sums)) // 2
 
-    def _bound(self, enough: int) -> int:
-        """A bound on the sum of products. The weights are read only if their type's range isn't `enough`."""
-        bound = reach(self.x.storage) * reach(self.weights.storage) * self._depth
-        return int(self._reaches().max()) if bound >= enough and self.weights.constant else bound
+    def _bound(self, zero: int, enough: int) -> int:
+        """A bound on those sums. The weights are read only if their type's range isn't `enough`."""
+        low, high = self.x.storage.bounds
+        bound = max(high - zero, zero - low) * reach(self.weights.storage) * self._depth
+        return int(self._reaches(zero).max()) if bound >= enough and self.weights.constant else bound
 
     def stays_within(self, limit: int) -> bool:
-        return self._bound(limit) < limit
+        """Whether the sums of products do, with x as it is held."""
+        return self._bound(-self.encoding.shift, limit) < limit
 
     @cached_property
     def weight_zeros(self) -> Array:

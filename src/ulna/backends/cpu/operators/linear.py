@@ -81,7 +81,7 @@ def conv(lowering: Lowering, group: Group, op: Conv) -> None:
     whole = plan.encoding
     plan.lower_precision(channels)
     if choice := winograd_choice.choose(lowering, plan, op):
-        add_winograd(lowering, plan, choice, padded(lowering, x, window.pads, whole))
+        add_winograd(lowering, plan.in_words(), choice, padded(lowering, x, window.pads, whole))
         return
 
     view = padded(lowering, x, window.pads, plan.encoding)

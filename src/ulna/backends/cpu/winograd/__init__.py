@@ -18,4 +18,5 @@ In floats the method has a catch. x1 and x2 reach both outputs above, but larger
 whose windows don't hold them, and count on their cancelling. That leaves their rounding error behind, and an infinity
 doesn't cancel at all. So `choice` refuses the layers in which no such error is tolerable, and `kernels` computes by
 direct sums each tile in which it wouldn't be negligible. On integers every step is exact.
+Transformed bytes need 16 bits, and so an instruction of half the speed, which leaves them half of the gain.
 """

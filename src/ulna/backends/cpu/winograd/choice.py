@@ -32,7 +32,7 @@ _BAND_BYTES = 256 * 1024
 _MIN_BAND_TILES = 24
 _MIN_SHARE_TILES = 16
 _CACHED_WEIGHT_BYTES = 256 * 1024
-_STREAMED_BYTES_PER_CYCLE = 7
+_STREAMED_BYTES_PER_CYCLE = 9
 _ROUND_WEIGHT = 2.0**-10
 _MAX_BANDS = 2**31
 _MAX_ONE_CLASS_BYTES = 4 * 2**20
@@ -148,7 +148,7 @@ def _with_streaming(cycles: float, weight_bytes: int) -> float:
     """Arithmetic and the reading of uncached weights overlap, but not perfectly."""
     if weight_bytes <= _CACHED_WEIGHT_BYTES:
         return cycles
-    return math.hypot(cycles, weight_bytes / _STREAMED_BYTES_PER_CYCLE)
+    return math.cbrt(cycles**3 + (weight_bytes / _STREAMED_BYTES_PER_CYCLE) ** 3)
 
 
 def _cycles(lowering: Lowering, plan: AccumulationPlan, axes: Axes, tiling: Tiling) -> float:
@@ -187,11 +187,11 @@ def _loses_to_the_unit(lowering: Lowering, plan: AccumulationPlan, op: Conv, ima
 
 def _fastest_tile(lowering: Lowering, plan: AccumulationPlan, op: Conv, image: Shape) -> Axes | None:
     """For an image of fixed size, if any tile beats the direct sum by a tenth."""
-    candidates = []
-    for axes in _accurate_tiles(lowering, plan, two_axes(op.window.size)):
+    candidates, wide = [], plan.in_words()
+    for axes in _accurate_tiles(lowering, wide, two_axes(op.window.size)):
         tiling = _tiling((1, *image), axes, op)
-        if tiling.fits and lowering.extra_weight_bytes + _extra_bytes(plan, axes) <= MAX_EXTRA_BYTES:
-            candidates.append((_cycles(lowering, plan, axes, _in_bands(plan, axes, tiling, 1)), axes))
+        if tiling.fits and lowering.extra_weight_bytes + _extra_bytes(wide, axes) <= MAX_EXTRA_BYTES:
+            candidates.append((_cycles(lowering, wide, axes, _in_bands(wide, axes, tiling, 1)), axes))
     if not candidates:
         return None
     cycles, axes = min(candidates)
@@ -210,7 +210,7 @@ def _with_pixels(image: Shape, pixels: int) -> Shape:
 def _tile_for_class(lowering: Lowering, plan: AccumulationPlan, op: Conv, image: Shape) -> Axes | None:
     """For an image of free size. Each class costs a plan, so only large filters have one for small images."""
     large = _fastest_tile(lowering, plan, op, _with_pixels(image, _LARGE_IMAGE))
-    if not large or _filter_bytes(plan, points(large)) <= _MAX_ONE_CLASS_BYTES:
+    if not large or _filter_bytes(plan.in_words(), points(large)) <= _MAX_ONE_CLASS_BYTES:
         return large
     if 1 in two_axes(op.window.size):  # such wide layers see tokens or frames, and save too little for their memory
         return large if math.prod(image) >= _LEAST_LONG_SEQUENCE else None
@@ -235,6 +235,7 @@ def choose(lowering: Lowering, plan: AccumulationPlan, op: Conv) -> Choice | Non
     tiling, threads = _tiling((images, *image), axes, op), lowering.options.threads
     if not tiling.fits:
         return None
+    plan = plan.in_words()
 
     # If the filters are the bulk of the traffic, each thread should read only some of them.
     filters_dominate = _filter_bytes(plan, points(axes)) > _CACHED_WEIGHT_BYTES

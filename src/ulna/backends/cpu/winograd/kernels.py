@@ -70,13 +70,15 @@ class WinogradInput:
         kernel.finish()
 
     def _transform(self, x: _Cursor, planes: _Cursor, energies: Energies | None) -> None:
-        down, across = (transforms(axis, self.dtype.kind == "i").inputs for axis in self.axes)
+        down, across = (transforms(axis, self.dtype != F32).inputs for axis in self.axes)
         rows, columns = [x.take() for _ in down], []
         if self.prefetches:
             for column, row in product(range(self.axes[1].size), rows):
                 (row + (len(across) + column) * self.pixel_bytes).prefetch()
         for column in range(len(across)):
             pixels = [(row + column * self.pixel_bytes).load(self.dtype, self.lanes) for row in rows]
+            if self.dtype.itemsize == 1:
+                pixels = [pixel.cast(self.stored) for pixel in pixels]
             if energies:
                 energies.add_column(column, pixels)
             columns.append(evaluate(down, pixels))

@@ -72,7 +72,8 @@ class _Layer:
         return (matrix @ plain.reshape(matrix.shape[1], -1)).reshape(len(matrix), -1, self._plan.channels)
 
     def _lanes(self, view: View) -> int:
-        return min(self._lowering.target.lanes(view.dtype), power_of_two_within(view.shape[-1]))
+        computed = self._inputs.dtype if view.dtype.itemsize == 1 else view.dtype
+        return min(self._lowering.target.lanes(computed), power_of_two_within(view.shape[-1]))
 
     def tiles(self) -> Call:
         tiling = self._tiling
