@@ -13,6 +13,7 @@ from ulna.errors import Error, UnsupportedError
 from ulna.extents import Symbols
 from ulna.ir import Array, Graph, Node, TensorType, Value
 from ulna.memory import Allocator, Block, Strategy, allocate
+from ulna.native.state import StateCell
 from ulna.ops.control import DEFAULT_MAX_ITERATIONS
 
 API_VERSION = (1, 0)
@@ -139,6 +140,10 @@ class Executable(ABC):
         It takes one object of any kind for each input, and returns a `result_type` of the outputs, or `None` if `run`
         is needed. The outputs are fresh, unless an array for each follows the inputs. Those overlap no other.
         """
+        return None
+
+    def shortcut_on(self, cell: StateCell, result_type: type[tuple[Array, ...]]) -> Shortcut | None:
+        """As `shortcut`, but the last inputs come from `cell`, and the last outputs replace them there."""
         return None
 
     def for_extents(self, values: tuple[int, ...]) -> Executable:

@@ -427,7 +427,10 @@ class Pointer:
         return Pointer(self.function, self.function.assign(f'call ptr asm sideeffect "", "=r,0"({self})'))
 
     def is_null(self) -> Vec:
-        return Vec(self.function, BOOL, 1, self.function.assign(f"icmp eq {self}, null"))
+        return self.is_same(Pointer(self.function, "null"))
+
+    def is_same(self, other: Pointer) -> Vec:
+        return Vec(self.function, BOOL, 1, self.function.assign(f"icmp eq {self}, {other.ref}"))
 
     def _mask(self, lanes: int) -> Vec | None:
         """For an access that would take three or more pieces, where one masked instruction will do."""

@@ -1,8 +1,11 @@
-"""The native way in from CPython: check the arrays, make the outputs, drop the GIL and run a step table."""
+"""The native way in from CPython: check the arrays, make the outputs, drop the GIL and run a step table.
 
-import ctypes
+A small model runs in a microsecond, and each line of Python around it would add a twentieth to that. So the entry
+also does what a streaming model needs between runs: it passes the state as the last inputs, and keeps the last outputs
+as the next state. Two sets of arrays take turns, so a run that fails has written only to the spare one.
+"""
+
 import struct
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -11,8 +14,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ulna.jit.language import Function, Module
-from ulna.jit.values import I32, I64, DType, Pointer, Vec
-from ulna.native import arenas
+from ulna.jit.values import BOOL, I32, I64, DType, Pointer, Vec
+from ulna.native import arenas, cpython, state
+from ulna.native.cpython import BYTES, CONTIGUOUS_AND_ALIGNED, DATA, OWNS_DATA, WRITEABLE, item
 from ulna.native.executor import PAUSED
 from ulna.native.loader import Code
 from ulna.native.steps import WORD, Base
@@ -20,14 +24,13 @@ from ulna.native.system.calls import system_calls
 from ulna.records import record
 
 _NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 20_000_000
-_METH_FASTCALL = 0x80
+_BRIEF_NANOSECONDS = 8_000
+"""Handing the GIL to another thread and getting it back would take longer than such a run."""
+_SHORT_NANOSECONDS = 200_000
+"""Such a run keeps the GIL too, if there is no thread to take it."""
 
-# The layouts of `PyObject`, `PyTupleObject` and `PyArrayObject`, which are part of their ABIs.
-_TYPE = object.__basicsize__ - WORD
-_ITEMS = tuple.__basicsize__
-_BYTES = bytes.__basicsize__ - 1
-_DATA, _RANK, _EXTENTS, _, _, _DTYPE, _FLAGS = (object.__basicsize__ + i * WORD for i in range(7))
-_CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+_READABLE = CONTIGUOUS_AND_ALIGNED
+_WRITABLE = CONTIGUOUS_AND_ALIGNED | WRITEABLE
 
 
 class Environment(NamedTuple):
@@ -38,6 +41,8 @@ class Environment(NamedTuple):
     kernels: int
     parallel_for: int
     pool: int
+    nanoseconds: int
+    """A guess at a run's time."""
     free_arenas: int
     """The address of the head of a list of arenas, then its lock."""
     arena_bytes: int
@@ -46,9 +51,11 @@ class Environment(NamedTuple):
     fail: Callable[[int], object]
     """Raises an error, given `step << 8 | fault`."""
     result_type: type
+    cell: state.StateCell | None = None
     array_type: type = np.ndarray
-    empty: Callable[..., object] = np.empty
+    new_array: int = cpython.new_array_address()
     none: None = None
+    true: bool = True
 
 
 class Tensor(Protocol):
@@ -69,18 +76,218 @@ def _words(values: Sequence[object]) -> bytes:
     return struct.pack(f"{len(values)}Q", *[value if type(value) is int else id(value) for value in values])
 
 
+def bind(
+    entry: Code, environment: Environment, inputs: Sequence[Tensor], outputs: Sequence[Tensor], keep: object
+) -> Callable[..., Any]:
+    """The entry as a Python function, which holds on to `keep`."""
+    tensors, records = [*inputs, *outputs], {}
+    held: list[object] = []
+    for identity, tensor in {id(tensor): tensor for tensor in tensors}.items():  # a cache's tensors are all alike
+        dtype, extents = canonical(tensor.dtype), struct.pack(f"{len(tensor.shape)}q", *tensor.shape)
+        records[identity] = _words([dtype, len(tensor.shape), id(extents) + BYTES])
+        held += dtype, extents
+    counts = _words([len(inputs), len(tensors), len(environment.cell.arrays) if environment.cell else 0])
+    listing = b"".join([counts, *map(records.__getitem__, map(id, tensors))])
+    return cpython.builtin_function(entry, (_words(environment), listing, environment, held, keep))
+
+
+class _Bound:
+    """What `bind` gave the entry, as emitted code reads it. A tensor's position is among the inputs, then outputs."""
+
+    def __init__(self, function: Function, owner: Pointer) -> None:
+        self.function = function
+        self._environment, listing = (item(owner, i).load_pointer() + BYTES for i in range(2))
+        self.inputs, self.tensors, self.states = ((listing + i * WORD).load(I64) for i in range(3))
+        self._records = listing + 3 * WORD
+
+    def pointer(self, name: str) -> Pointer:
+        return (self._environment + Environment._fields.index(name) * WORD).load_pointer()
+
+    def number(self, name: str) -> Vec:
+        return (self._environment + Environment._fields.index(name) * WORD).load(I64)
+
+    def _record(self, position: Vec) -> tuple[Pointer, Vec, Pointer]:
+        """A tensor's dtype, rank and extents."""
+        start = self._records + position * (3 * WORD)
+        return start.load_pointer(), (start + WORD).load(I64), (start + 2 * WORD).load_pointer()
+
+    def fits(self, array: Pointer, position: Vec, flags: Vec | int) -> Vec:
+        """Whether an object is exactly the array that the table expects there, with at least these flags."""
+        function, (dtype, rank, extents) = self.function, self._record(position)
+        fits = function.variable((array + cpython.TYPE).load_pointer().is_same(self.pointer("array_type")))
+        with function.when(fits.get()):
+            fits.set(
+                (array + cpython.DTYPE).load_pointer().is_same(dtype)
+                & ((array + cpython.FLAGS).load(I32) & flags).equals(flags)
+                & (array + cpython.RANK).load(I32).cast(I64).equals(rank)
+            )
+        with function.when(fits.get() & (rank > 0)), function.loop(rank * WORD, step=WORD) as axis:
+            extent = ((array + cpython.EXTENTS).load_pointer() + axis).load(I64)
+            fits.set(fits.get() & extent.equals((extents + axis).load(I64)))
+        return fits.get()
+
+    def new_array(self, position: Vec) -> Pointer:
+        function, (dtype, rank, extents) = self.function, self._record(position)
+        function.run("Py_IncRef", [dtype])  # the array takes this reference
+        strides = data = prototype = function.null
+        kind, flags = self.pointer("array_type"), function.constant(0, I32)
+        arguments = (kind, dtype, rank.cast(I32), extents, strides, data, flags, prototype)
+        return function.call_for_pointer(self.pointer("new_array"), arguments)
+
+    def decline_unless(self, condition: Vec) -> None:
+        with self.function.when(~condition):
+            self.function.run("Py_IncRef", [self.pointer("none")])
+            self.function.leave(self.pointer("none"))
+
+    def fail_if(self, condition: Vec, *owned: Pointer) -> None:
+        """Drop what is `owned`, and leave with the exception that is set."""
+        with self.function.when(condition):
+            for reference in owned:
+                self.function.run("Py_DecRef", [reference])
+            self.function.leave(self.function.null)
+
+
+@contextmanager
+def _each(function: Function, count: Vec) -> Iterator[Vec]:
+    with function.when(count > 0), function.loop(count) as number:
+        yield number
+
+
+def _cell_item(bound: _Bound, position: int) -> Pointer:
+    """A borrowed reference."""
+    return bound.function.call_for_pointer("PyList_GetItem", [bound.pointer("cell"), bound.function.index(position)])
+
+
+def _set_cell_item(bound: _Bound, position: int, owned: Pointer) -> None:
+    bound.function.call("PyList_SetItem", [bound.pointer("cell"), bound.function.index(position), owned], I32)
+
+
 @record
 class Entry:
-    """A `METH_FASTCALL` function of the inputs, or of the inputs and outputs.
+    """A `METH_FASTCALL` function of the inputs, or of the inputs and outputs. With a cell, of the inputs but the state.
 
     It returns `None` if an argument isn't exactly what the table expects. `self` is a tuple that starts with
-    the `Environment` as bytes, then the input and tensor counts and a record for each tensor as bytes.
+    the `Environment` as bytes, then the counts of inputs, tensors and states and a record for each tensor as bytes.
     """
 
-    drops_gil: bool = True
-    layout: tuple[int, ...] = (_TYPE, _ITEMS, _BYTES, _DATA)
+    layout: tuple[int, ...] = (cpython.TYPE, cpython.ITEMS, BYTES, DATA)
     """These differ between Pythons, which share one code cache, so they are part of the key."""
-    has_gil: bool = "free-threading" not in sys.version
+    has_gil: bool = cpython.HAS_GIL
+
+    def emit(self, module: Module, name: str) -> None:
+        run = self._emit_run(module, f"{name}_run")
+        advance = self._emit_advance(module, f"{name}_advance", run)
+        function = module.function(name)
+        owner, arguments = function.pointers(2)
+        given, bound = function.parameter(I64), _Bound(function, owner)
+        with function.when(bound.states.equals(0)):
+            bound.decline_unless(given.equals(bound.inputs) | given.equals(bound.tensors))
+            no_state = [function.null] * 2
+            function.leave(function.call_for_pointer(function.symbol(run), [owner, arguments, *no_state, given]))
+
+        bound.decline_unless(given.equals(bound.inputs - bound.states))
+        acquire, release = (_cell_item(bound, position) for position in (state.ACQUIRE, state.RELEASE))
+        function.run("Py_IncRef", [release])  # a fork replaces the lock
+        acquired = function.call_for_pointer("PyObject_CallNoArgs", [acquire])
+        bound.fail_if(acquired.is_null(), release)
+        function.run("Py_DecRef", [acquired])
+        results = function.call_for_pointer(function.symbol(advance), [owner, arguments, given])
+        error = [function.stack(WORD) for _ in ("type", "value", "traceback")]
+        with function.when(results.is_null()):  # nothing may be called while an exception is set
+            function.run("PyErr_Fetch", error)
+        function.run("Py_DecRef", [function.call_for_pointer("PyObject_CallNoArgs", [release])])
+        function.run("Py_DecRef", [release])
+        with function.when(results.is_null()):
+            function.run("PyErr_Restore", [part.load_pointer() for part in error])
+        function.leave(results)
+
+    def _emit_advance(self, module: Module, name: str, run: str) -> str:
+        """`advance(owner, arguments, given)`: a run that replaces the state. The caller holds the lock."""
+        function = module.function(name)
+        function.exported = False
+        owner, arguments = function.pointers(2)
+        given, bound = function.parameter(I64), _Bound(function, owner)
+        bound.decline_unless(_cell_item(bound, state.IS_OPEN).is_same(bound.pointer("true")))
+        new = self._arrays_for_next_state(bound)
+        old = _cell_item(bound, state.ARRAYS)
+        function.run("Py_IncRef", [old])
+        results = function.call_for_pointer(function.symbol(run), [owner, arguments, old, new, given])
+        with function.when(results.is_null() | results.is_same(bound.pointer("none"))):
+            function.run("Py_DecRef", [old])
+            function.run("Py_DecRef", [new])
+            function.leave(results)
+        _set_cell_item(bound, state.ARRAYS, new)
+        _set_cell_item(bound, state.SPARE, old)
+        function.leave(results)
+        return name
+
+    def _arrays_for_next_state(self, bound: _Bound) -> Pointer:
+        """A new reference to a tuple: the spare one if nobody could see it change, and otherwise a fresh one."""
+        function, first = bound.function, bound.tensors - bound.states
+        spare, is_free = _cell_item(bound, state.SPARE), function.variable(function.constant(False, BOOL))
+        if self.has_gil:  # without one, a count of references is neither in one place nor steady
+            is_free.set(~spare.is_same(bound.pointer("none")) & cpython.has_one_owner(spare))
+            with function.when(is_free.get()), function.loop(bound.states) as number:
+                array = item(spare, number).load_pointer()
+                fits = bound.fits(array, first + number, _WRITABLE | OWNS_DATA)
+                is_free.set(is_free.get() & fits & cpython.has_one_owner(array))
+        arrays = function.variable(spare)
+        with function.when(is_free.get()):
+            function.run("Py_IncRef", [spare])
+        with function.when(~is_free.get()):
+            arrays.set(function.call_for_pointer("PyTuple_New", [bound.states]))
+            bound.fail_if(arrays.get().is_null())
+            with function.loop(bound.states) as number:
+                item(arrays.get(), number).store(array := bound.new_array(first + number))
+                bound.fail_if(array.is_null(), arrays.get())
+        return arrays.get()
+
+    def _emit_run(self, module: Module, name: str) -> str:
+        """`run(owner, arguments, old_state, new_state, given)`, which gives the results, `None`, or null."""
+        function = module.function(name)
+        function.exported = False
+        owner, arguments, old_state, new_state = function.pointers(4)
+        given, bound = function.parameter(I64), _Bound(function, owner)
+        bases = Pointer(function, function.assign(f"alloca ptr, {bound.tensors + Base.FIRST_TENSOR}"))
+        bases.store(function.null)
+
+        def use(array: Pointer, position: Vec) -> None:
+            (bases + (position + Base.FIRST_TENSOR) * WORD).store((array + DATA).load_pointer())
+
+        with _each(function, given) as position:
+            array = (arguments + position * WORD).load_pointer()
+            flags = (position < bound.inputs).select(*(function.constant(n, I32) for n in (_READABLE, _WRITABLE)))
+            bound.decline_unless(bound.fits(array, position, flags))
+            use(array, position)
+        with _each(function, bound.states) as number:
+            array = item(old_state, number).load_pointer()
+            bound.decline_unless(bound.fits(array, given + number, _READABLE))
+            use(array, given + number)
+            use(item(new_state, number).load_pointer(), bound.tensors - bound.states + number)
+
+        count = bound.tensors - bound.inputs - bound.states
+        results = function.call_for_pointer("PyType_GenericAlloc", [bound.pointer("result_type"), count])
+        bound.fail_if(results.is_null())
+        with _each(function, count) as number:
+            position, result = bound.inputs + number, item(results, number)
+            with function.when(position < given):
+                result.store((arguments + position * WORD).load_pointer())
+                function.run("Py_IncRef", [result.load_pointer()])
+            with function.when(position >= given):
+                result.store(bound.new_array(position))
+                bound.fail_if(result.load_pointer().is_null(), results)
+                use(result.load_pointer(), position)
+
+        with self._borrowed_arena(bound, results) as arena:
+            (bases + WORD * Base.ARENA).store(arena)
+            status, step = self._execute(bound, bases)
+        with function.when(status > 0):
+            code = function.call_for_pointer("PyLong_FromLongLong", [step << 8 | status.cast(I64)])
+            function.call_for_pointer("PyObject_CallOneArg", [bound.pointer("fail"), code])
+            function.run("Py_DecRef", [code])
+        bound.fail_if(~status.equals(0), results)
+        function.leave(results)
+        return name
 
     @contextmanager
     def _guarded(self, function: Function, free_arenas: Pointer) -> Iterator[None]:
@@ -93,141 +300,51 @@ class Entry:
         if not self.has_gil:
             (free_arenas + WORD).atomic_store(function.constant(0, I64))
 
-    def emit(self, module: Module, name: str) -> None:
-        function = module.function(name)
-        owner, arguments = function.pointers(2)
-        given = function.parameter(I64)
-        environment, tensors = ((owner + _ITEMS + i * WORD).load_pointer() + _BYTES for i in range(2))
-        field = {name: (environment + i * WORD).load_pointer() for i, name in enumerate(Environment._fields)}
-        inputs, total = tensors.load(I64), (tensors + WORD).load(I64)
-
-        def decline_unless(condition: Vec) -> None:
-            with function.when(~condition):
-                function.run("Py_IncRef", [field["none"]])
-                function.leave(field["none"])
-
-        def record(position: Vec) -> Pointer:
-            """A tensor's dtype, arguments for `numpy.empty`, rank and the address of its extents."""
-            return tensors + (position * 4 + 2) * WORD
-
-        decline_unless(given.equals(inputs) | given.equals(total))
-        bases = Pointer(function, function.assign(f"alloca ptr, {total + Base.FIRST_TENSOR}"))
-        bases.store(function.null)
-        addresses = bases + WORD * Base.FIRST_TENSOR
-        with function.when(given > 0), function.loop(given) as position:
-            array, expected = (arguments + position * WORD).load_pointer(), record(position)
-            decline_unless(
-                (array + _TYPE)
-                .load(I64)
-                .equals((environment + Environment._fields.index("array_type") * WORD).load(I64))
-            )
-            flags = (position < inputs).select(
-                *(function.constant(_CONTIGUOUS_AND_ALIGNED | w, I32) for w in (0, _WRITEABLE))
-            )
-            rank = (expected + 2 * WORD).load(I64)
-            decline_unless(
-                (array + _DTYPE).load(I64).equals(expected.load(I64))
-                & ((array + _FLAGS).load(I32) & flags).equals(flags)
-                & (array + _RANK).load(I32).cast(I64).equals(rank)
-            )
-            with function.when(rank > 0), function.loop(rank * WORD, step=WORD) as axis:
-                extents = ((array + _EXTENTS).load_pointer(), (expected + 3 * WORD).load_pointer())
-                decline_unless((extents[0] + axis).load(I64).equals((extents[1] + axis).load(I64)))
-            (addresses + position * WORD).store((array + _DATA).load_pointer())
-
-        results = function.call_for_pointer("PyType_GenericAlloc", [field["result_type"], total - inputs])
-        with function.when(results.is_null()):
-            function.leave(results)
-
-        def abandon_if(condition: Vec) -> None:
-            """Leave with the exception that is set."""
-            with function.when(condition):
-                function.run("Py_DecRef", [results])
-                function.leave(function.null)
-
-        with function.when(total > inputs), function.loop(total, start=inputs) as position:
-            item = results + _ITEMS + (position - inputs) * WORD
-            with function.when(position < given):
-                item.store((arguments + position * WORD).load_pointer())
-                function.run("Py_IncRef", [item.load_pointer()])
-            with function.when(position >= given):
-                shape_and_dtype = (record(position) + WORD).load_pointer()
-                item.store(function.call_for_pointer("PyObject_CallObject", [field["empty"], shape_and_dtype]))
-                abandon_if(item.load_pointer().is_null())
-            (addresses + position * WORD).store((item.load_pointer() + _DATA).load_pointer())
-
-        with self._guarded(function, field["free_arenas"]):
-            taken = function.variable(field["free_arenas"].load_pointer())
+    @contextmanager
+    def _borrowed_arena(self, bound: _Bound, results: Pointer) -> Iterator[Pointer]:
+        function, free_arenas = bound.function, bound.pointer("free_arenas")
+        with self._guarded(function, free_arenas):
+            taken = function.variable(free_arenas.load_pointer())
             room = function.variable(function.constant(-1, I64))
             with function.when(~taken.get().is_null()):
-                field["free_arenas"].store((taken.get() + arenas.NEXT).load_pointer())
+                free_arenas.store((taken.get() + arenas.NEXT).load_pointer())
                 room.set((taken.get() + arenas.SIZE).load(I64))
-        with function.when(room.get() < (environment + Environment._fields.index("arena_bytes") * WORD).load(I64)):
+        with function.when(room.get() < bound.number("arena_bytes")):
             old = function.call_for_pointer("PyLong_FromVoidPtr", [taken.get()])
-            abandon_if(old.is_null())
-            address = function.call_for_pointer("PyObject_CallOneArg", [field["new_arena"], old])
+            bound.fail_if(old.is_null(), results)
+            address = function.call_for_pointer("PyObject_CallOneArg", [bound.pointer("new_arena"), old])
             function.run("Py_DecRef", [old])
-            abandon_if(address.is_null())
+            bound.fail_if(address.is_null(), results)
             taken.set(function.call_for_pointer("PyLong_AsVoidPtr", [address]))
             function.run("Py_DecRef", [address])
         arena = taken.get()
-        (bases + WORD * Base.ARENA).store(arena)
-        status, step = self._execute(function, field, bases)
-        with self._guarded(function, field["free_arenas"]):
-            (arena + arenas.NEXT).store(field["free_arenas"].load_pointer())
-            field["free_arenas"].store(arena)
+        yield arena
+        with self._guarded(function, free_arenas):
+            (arena + arenas.NEXT).store(free_arenas.load_pointer())
+            free_arenas.store(arena)
 
-        with function.when(status > 0):
-            code = function.call_for_pointer("PyLong_FromLongLong", [step << 8 | status.cast(I64)])
-            function.call_for_pointer("PyObject_CallOneArg", [field["fail"], code])
-            function.run("Py_DecRef", [code])
-        abandon_if(~status.equals(0))
-        function.leave(results)
+    def _drops_gil(self, bound: _Bound) -> Vec:
+        function, nanoseconds = bound.function, bound.number("nanoseconds")
+        drops = function.variable(nanoseconds > _BRIEF_NANOSECONDS)
+        if self.has_gil:
+            with function.when(drops.get() & (nanoseconds <= _SHORT_NANOSECONDS)):
+                drops.set(~cpython.is_only_thread(function))
+        return drops.get()
 
-    def _execute(self, function: Function, field: dict[str, Pointer], bases: Pointer) -> tuple[Vec, Vec]:
+    def _execute(self, bound: _Bound, bases: Pointer) -> tuple[Vec, Vec]:
         """The status and the last step. The status is `PAUSED` if a signal's handler raised."""
+        function, drops_gil = bound.function, self._drops_gil(bound)
         cursor, budget = function.stack(WORD), function.constant(_NANOSECONDS_BETWEEN_SIGNAL_CHECKS, I64)
         cursor.store(function.index(0))
-        status = function.variable(function.constant(0, I32))
+        status, thread = function.variable(function.constant(0, I32)), function.variable(function.null)
         with function.forever() as stop_if:
-            thread = function.call_for_pointer("PyEval_SaveThread", []) if self.drops_gil else None
-            table, kernels, parallel_for, pool = (field[name] for name in ("table", "kernels", "parallel_for", "pool"))
-            status.set(
-                function.call(field["executor"], [table, kernels, bases, cursor, parallel_for, pool, budget], I32)
-            )
-            if thread:
-                function.run("PyEval_RestoreThread", [thread])
+            with function.when(drops_gil):
+                thread.set(function.call_for_pointer("PyEval_SaveThread", []))
+            table, kernels, parallel_for, pool = map(bound.pointer, ("table", "kernels", "parallel_for", "pool"))
+            arguments = [table, kernels, bases, cursor, parallel_for, pool]
+            status.set(function.call(bound.pointer("executor"), [*arguments, budget], I32))
+            with function.when(drops_gil):
+                function.run("PyEval_RestoreThread", [thread.get()])
             stop_if(~status.get().equals(PAUSED))
             stop_if(function.call("PyErr_CheckSignals", [], I32) < 0)
         return status.get(), cursor.load(I64)
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
-
-
-_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-_definitions: dict[int, tuple[_MethodDefinition, Code]] = {}
-"""CPython reads a function's definition even while it frees the function, so these live for ever."""
-
-
-def bind(
-    entry: Code, environment: Environment, inputs: Sequence[Tensor], outputs: Sequence[Tensor], keep: object
-) -> Callable[..., Any]:
-    """The entry as a Python function, which holds on to `keep`."""
-    tensors, records = [*inputs, *outputs], {}
-    held: list[object] = []
-    for identity, tensor in {id(tensor): tensor for tensor in tensors}.items():  # a cache's tensors are all alike
-        for_empty, extents = (
-            (tensor.shape, canonical(tensor.dtype)),
-            struct.pack(f"{len(tensor.shape)}q", *tensor.shape),
-        )
-        records[identity] = _words([for_empty[1], for_empty, len(tensor.shape), id(extents) + _BYTES])
-        held += for_empty, extents
-    listing = b"".join([_words([len(inputs), len(tensors)]), *map(records.__getitem__, map(id, tensors))])
-    owner = (_words(environment), listing, environment, held, keep)
-    if entry.address not in _definitions:
-        _definitions.setdefault(entry.address, (_MethodDefinition(b"run", entry.address, _METH_FASTCALL), entry))
-    return _new_function(ctypes.addressof(_definitions[entry.address][0]), owner, None)

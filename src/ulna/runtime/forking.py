@@ -1,7 +1,10 @@
 """Surviving `fork`, after which only the thread that called it exists."""
 
+from __future__ import annotations
+
 import os
 import threading
+from collections.abc import Callable
 from typing import Protocol
 from weakref import WeakSet
 
@@ -30,9 +33,13 @@ if hasattr(os, "register_at_fork"):
 class ForkSafeLock:
     """A re-entrant lock that is free in a child process, whichever thread held it. Use `with lock.held`."""
 
-    def __init__(self) -> None:
-        self.held = threading.RLock()
+    def __init__(self, on_new_lock: Callable[[threading.RLock], None] | None = None) -> None:
+        """`on_new_lock` is given `held` now, and again in each child."""
+        self._on_new_lock = on_new_lock
+        self.after_fork()
         watch(self)
 
     def after_fork(self) -> None:
         self.held = threading.RLock()
+        if self._on_new_lock:
+            self._on_new_lock(self.held)

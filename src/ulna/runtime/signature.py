@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ulna import checks
-from ulna.backends.contract import CompileFault, MemoryUse, StepTiming
+from ulna.backends.contract import CompileFault, Executable, MemoryUse, Shortcut, StepTiming
 from ulna.errors import Error, InputError, OptionError, RunError
 from ulna.ir import Array, TensorSpec
 from ulna.runtime import arguments
@@ -229,8 +229,8 @@ class Signature:
         if not planner.has_default:
             planner.latest = (stage,)
         executable = self._workspace.executable(stage)
-        if not planner.watched and (shortcut := executable.shortcut(planner.result_type if self._plain else tuple)):
-            self._shortcut = shortcut if self._plain else self._state.with_state(shortcut)
+        if shortcut := self._shortcut_to(executable):
+            self._shortcut = shortcut
             if self._plain and out is None and (quick := shortcut(*arrays)) is not None:
                 return quick
         if out is not None:
@@ -238,6 +238,11 @@ class Signature:
             if arguments.usable_in_place(out, arrays):
                 return executable.run(arrays, out)
         return deliver(executable.run(arrays), out)
+
+    def _shortcut_to(self, executable: Executable) -> Shortcut | None:
+        if self._plain:
+            return executable.shortcut(self._planner.result_type)
+        return None if self._planner.watched else self._state.shortcut(executable)
 
     def _run_stages(self, stage: Stage, inputs: Sequence[Array], steps: list[StepTiming] | None) -> Sequence[Array]:
         run = StagedRun(self._planner, self._workspace, steps)

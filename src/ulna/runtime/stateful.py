@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ulna.backends.contract import Shortcut, StepTiming
+from ulna.backends.contract import Executable, Shortcut, StepTiming
 from ulna.ir import Array, Shape
 from ulna.runtime.arguments import check_output_shapes
 from ulna.runtime.chain import execute
@@ -51,10 +51,14 @@ class StatefulRuns:
         room = Room(self._places, [new if old is None else old for old, new in zip(shapes, first, strict=True)])
         return room._replace(capacity=COPYING) if workspace.copies_caches else room
 
-    def with_state(self, shortcut: Shortcut) -> Callable[..., Result | None]:
-        """`shortcut` as a function of the inputs alone, which passes and replaces the state."""
+    def shortcut(self, executable: Executable) -> Shortcut | None:
+        """A function of the inputs alone, which passes and replaces the state."""
         workspace, places, result_type = self._workspace, self._places, self._planner.result_type
         count, is_all = len(result_type.names), self._has_all_state
+        if is_all and not workspace.has_queue and (native := executable.shortcut_on(workspace.cell, result_type)):
+            return native
+        if (shortcut := executable.shortcut(tuple)) is None:
+            return None
 
         def run(*inputs: object) -> Result | None:
             if workspace.has_queue:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from ulna.backends.contract import Executable
 from ulna.frontend import Key
 from ulna.ir import Array
+from ulna.native.state import StateCell
 from ulna.runtime.cpus import budget
 from ulna.runtime.forking import ForkSafeLock
 from ulna.runtime.plan import Plan, Stage
@@ -23,18 +24,36 @@ class Workspace:
         """`first` is the state, with `None` where the first run decides the shape. One run uses `threads`."""
         self._places = {key: place for place, key in enumerate(first)}
         self._first: tuple[Any, ...] = tuple(None if array is None else array.copy() for array in first.values())
-        self.state = self._first
-        """The arrays are replaced or appended to, never overwritten, so a run that fails leaves the state as it was."""
-        self.room: Room | None = None
-        """Which parts of the arrays are in use, if some have room to grow."""
+        self.cell = StateCell(self._first)
+        self.has_queue = False
+        self.room = None
         self.copies_caches = False
         """Whether a run has written into the old part of a cache, as those of a padded batch do."""
-        self.lock = ForkSafeLock()
-        self.closed = self.has_queue = False
+        self.lock = ForkSafeLock(self.cell.guard_with)
+        self.closed = False
         self._threads = threads
         self._queue: JobQueue | None = None
         self._queue_lock = ForkSafeLock()
         self._executables: WeakKeyDictionary[Plan, Executable] | None = WeakKeyDictionary() if own_memory else None
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """The arrays are replaced or appended to, never overwritten, so a run that fails leaves the state as it was."""
+        return self.cell.arrays
+
+    @state.setter
+    def state(self, arrays: tuple[Any, ...]) -> None:
+        self.cell.arrays = arrays
+
+    @property
+    def room(self) -> Room | None:
+        """Which parts of the arrays are in use, if some have room to grow."""
+        return self._room
+
+    @room.setter
+    def room(self, room: Room | None) -> None:
+        self._room = room
+        self.cell.set_open(room is None and not self.has_queue)  # native code knows of neither
 
     @property
     def queue(self) -> JobQueue:
@@ -44,6 +63,7 @@ class Workspace:
             if self._queue is None:
                 self._queue = JobQueue(max(budget() // self._threads, 1), in_order=bool(self._first))
                 self.has_queue = True
+                self.cell.set_open(False)
             return self._queue
 
     def places(self, keys: Iterable[Key]) -> tuple[int, ...]:

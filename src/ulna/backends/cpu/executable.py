@@ -23,10 +23,9 @@ from ulna.native.arenas import Arenas
 from ulna.native.executor import Executor
 from ulna.native.governor import GOVERNED_NANOSECONDS, GovernedExecutor, Governor
 from ulna.native.pool import ThreadPool
+from ulna.native.state import StateCell
+from ulna.native.steps import MAX_COST
 from ulna.native.stopwatch import Stopwatch, TimedExecutor
-
-_BRIEF_NANOSECONDS = 8_000
-"""Handing the GIL to another thread and getting it back would take longer than such a run."""
 
 
 def _fail(steps: Sequence[StepInfo], max_iterations: int, code: int) -> NoReturn:
@@ -74,18 +73,20 @@ class CpuExecutable(Executable):
         super().__init__(graph)
         self._plan, self._kernels, self._table, self._process, self._arenas = plan, kernels, table, process, arenas
         self._kernel_addresses = np.array([code.address for code in kernels], np.uintp)
-        self._entry = process.code(entry.Entry(drops_gil=plan.cost > _BRIEF_NANOSECONDS))
+        self._entry = process.code(entry.Entry())
         self._executor = process.code(Executor(plan.threads))
         self._pool = process.pool() if plan.threads > 1 else None
         self._governed = process.code(GovernedExecutor()) if self._pool and plan.cost < GOVERNED_NANOSECONDS else None
-        self._shortcuts: dict[type, Shortcut] = {}
+        self._shortcuts: dict[tuple[type, int], Shortcut] = {}
 
     @classmethod
     def of(cls, graph: Graph, plan: CompiledPlan, process: Process, arenas: Arenas) -> CpuExecutable:
         table = plan.table([address_of(array) for array in plan.constants])
         return cls(graph, plan, loader.load(plan.kernels, process.target), table, process, arenas)
 
-    def _bind(self, result_type: type, executor: loader.Code, table: int, table_owner: object) -> Shortcut:
+    def _bind(
+        self, result_type: type, executor: loader.Code, table: int, table_owner: object, cell: StateCell | None = None
+    ) -> Shortcut:
         """The native entry as a Python function, which calls `executor` on `table`."""
         plan, pool = self._plan, self._pool
         environment = entry.Environment(
@@ -94,24 +95,30 @@ class CpuExecutable(Executable):
             kernels=address_of(self._kernel_addresses),
             parallel_for=pool.parallel_for if pool else 0,
             pool=pool.address if pool else 0,
+            nanoseconds=int(min(plan.cost, MAX_COST)),
             free_arenas=self._arenas.free_list,
             arena_bytes=plan.arena_bytes,
             new_arena=partial(self._arenas.replace, plan.arena_bytes),
             fail=partial(_fail, plan.steps, self._process.options.max_iterations),
             result_type=result_type,
+            cell=cell,
         )
         # The function may outlive this object. It holds the parts and not the whole, which would make a cycle.
         parts = (plan, self._process, self._kernels, self._kernel_addresses, self._table, table_owner)
         return entry.bind(self._entry, environment, plan.inputs, plan.outputs, keep=parts)
 
     def shortcut(self, result_type: type[tuple[Array, ...]]) -> Shortcut:
-        if result_type not in self._shortcuts:
+        return self.shortcut_on(None, result_type)
+
+    def shortcut_on(self, cell: StateCell | None, result_type: type[tuple[Array, ...]]) -> Shortcut:
+        key = result_type, id(cell)  # the function keeps its cell alive
+        if key not in self._shortcuts:
             executor, table, governor = self._executor, address_of(self._table), None
             if self._governed:
                 governor = Governor(executor.address, table)
                 executor, table = self._governed, governor.address
-            self._shortcuts[result_type] = self._bind(result_type, executor, table, governor)
-        return self._shortcuts[result_type]
+            self._shortcuts[key] = self._bind(result_type, executor, table, governor, cell)
+        return self._shortcuts[key]
 
     def _call(self, function: Shortcut, arrays: Sequence[Array]) -> Sequence[Array]:
         results = function(*arrays)
