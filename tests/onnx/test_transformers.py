@@ -111,6 +111,13 @@ def multi_head(new, past, mask=None, has_bias=False, **attributes):
     return microsoft("MultiHeadAttention", *operands, *caches(past), outputs=3, num_heads=HEADS, **attributes)
 
 
+@case({}, {"has_more_keys": True})
+def causal_cross_attention(new, past, has_more_keys=False):
+    count = new + past if has_more_keys else 1
+    operands = tokens(new), tokens(count, seed=1), tokens(count, seed=2), None, None, None, *caches(2)
+    return microsoft("MultiHeadAttention", *operands, outputs=3, num_heads=HEADS, unidirectional=1)
+
+
 @case()
 def cross_attention(new, past):
     return microsoft("MultiHeadAttention", tokens(new), *caches(past), weights(3 * HIDDEN), num_heads=HEADS)

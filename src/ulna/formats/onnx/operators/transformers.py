@@ -141,6 +141,7 @@ def rotary_embedding(
     turned = rotary_embedding_dim or 2 * cos_cache.shape[1]
     heads = x if x.rank == 4 else split_heads(b, x, num_heads if rotary_embedding_dim else x.shape[-1] // turned)
     positions = position_ids if position_ids.rank == 2 else _counting_from(b, position_ids, heads.shape[2])
+    require(positions.shape[1] == heads.shape[2], f"position_ids {list(position_ids.shape)} don't fit the tokens")
     cos, sin = (b.slice(b.gather(table, positions, 0), -1, span(turned // 2)) for table in (cos_cache, sin_cache))
     y = turned_heads(b, heads, cos, sin, bool(interleaved))
     return y if x.rank == 4 else join_heads(b, y)
@@ -162,6 +163,13 @@ def _seen_keys(b: Builder, mask: Value, batch: int, count: int) -> Value:
     return b.map("and", b.map("less", place, ends), b.map("greater_equal", place, begins))
 
 
+def _seen_among_more_keys(b: Builder, rows: int, count: int, past_length: int) -> Value:
+    """ONNX Runtime's causal mask: the first query follows the past keys, but the last sees all, however many."""
+    row = b.unsqueeze(b.arange(rows, INT64), [1])
+    is_earlier = b.map("less_equal", b.arange(count, INT64), b.add(row, past_length))
+    return b.map("or", is_earlier, b.map("equal", row, rows - 1))
+
+
 def _attend(
     b: Builder,
     queries: Value,
@@ -169,6 +177,7 @@ def _attend(
     values: Value,
     padding: Value | None,
     bias: Value | None,
+    past_length: int,
     *,
     scale: float = 0.0,
     unidirectional: bool = False,
@@ -178,7 +187,11 @@ def _attend(
     masks = [Mask(bias)] if bias else []
     if padding:
         masks.append(additive_mask(b, _seen_keys(b, padding, batch, count), mask_filter_value, keys))
-    starts = b.scalar(count - rows, INT32) if unidirectional else None
+    starts = None
+    if unidirectional and count <= past_length + rows:
+        starts = b.scalar(past_length, INT32)
+    elif unidirectional:
+        masks.append(additive_mask(b, _seen_among_more_keys(b, rows, count, past_length), -math.inf, keys))
     y = attention(b, queries, keys, values, scale=scale or 1 / math.sqrt(depth), masks=masks, starts=starts)
     return join_heads(b, y)
 
@@ -210,9 +223,12 @@ def multi_head_attention(
         biases = b.split(bias, 0, [query.shape[2], query.shape[2], bias.shape[0] - 2 * query.shape[2]])
         operands = [b.add(x, own) if x.rank == 3 else x for x, own in zip(operands, biases, strict=True)]
     queries, keys, values = (x if x.rank == 4 else split_heads(b, x, num_heads) for x in operands)
+    past_length = 0
     if past_key and past_value:
+        past_length = past_key.shape[2]
         keys, values = b.concat([past_key, keys], 2), b.concat([past_value, values], 2)
-    return [_attend(b, queries, keys, values, key_padding_mask, attention_bias, **attributes), keys, values]
+    y = _attend(b, queries, keys, values, key_padding_mask, attention_bias, past_length, **attributes)
+    return [y, keys, values]
 
 
 def _self_attention(
@@ -231,7 +247,7 @@ def _self_attention(
     queries, keys, values = (split_heads(b, x, num_heads) for x in parts)
     if past:
         keys, values = (b.concat([b.item(past, place), x], 2) for place, x in enumerate((keys, values)))
-    y = _attend(b, queries, keys, values, padding, bias, **attributes)
+    y = _attend(b, queries, keys, values, padding, bias, past.shape[3] if past else 0, **attributes)
     return [y, b.stack([keys, values], 0)] if outputs > 1 else [y]
 
 
