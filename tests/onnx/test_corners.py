@@ -121,3 +121,22 @@ def test_weights_are_folded_however_large_they_are(monkeypatch):
 
 def test_a_long_range_counts_right(backends):
     assert_agrees(single("Range", *(Fixed(n) for n in (7, 300_000, 3)), results=[np.int64]), backends)
+
+
+MEANINGLESS = {
+    "Pad": ("repeat one another", [floats(2, 3), Fixed([1, 1, 1, 2]), None, Fixed([1, -1])], {}),
+    "Slice": ("repeat one another", [floats(4, 3), Fixed([1, 2]), Fixed([4, 3]), Fixed([0, 0])], {}),
+    "Unsqueeze": ("repeat one another", [floats(2), Fixed([0, 0])], {}),
+    "Split": ("num_outputs is 3", [floats(6)], {"num_outputs": 3}),
+    "RNN": ("hidden_size is 3", [floats(3, 2, 4), floats(1, 2, 4), floats(1, 2, 2)], {"hidden_size": 3}),
+    "RoiAlign": ("batch index", [floats(2, 1, 4, 4), np.float32([[0, 0, 2, 2]]), np.int64([-1])], {}),
+    "com.microsoft.RotaryEmbedding": ("position_ids", [floats(1, 3, 4), np.int64([[1]]), *[floats(8, 2)] * 2], {}),
+}
+
+
+@pytest.mark.parametrize("op", MEANINGLESS)
+def test_operands_that_contradict_each_other_are_refused(op):
+    message, operands, attributes = MEANINGLESS[op]
+    sample = single(op, *operands, **attributes)
+    with pytest.raises(ulna.Error, match=message):
+        ulna.load(sample.data, backends=["CpuRef"]).run(*sample.inputs)

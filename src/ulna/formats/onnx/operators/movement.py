@@ -24,6 +24,7 @@ from ulna.formats.onnx.operators.operands import (
     channels_first,
     channels_last,
     check_size,
+    distinct_axes,
     integers,
     like,
     number,
@@ -32,7 +33,6 @@ from ulna.formats.onnx.operators.operands import (
 from ulna.formats.onnx.operators.registry import Ints, operator
 from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir import BOOL, FLOAT32, INT64, Array, Value, is_float
-from ulna.limits import MAX_RANK
 from ulna.ops import Builder, constant, positive_axis
 from ulna.ops.checks import broadcast, require
 from ulna.ops.compose import rearrange
@@ -137,7 +137,8 @@ def squeeze(b: Builder, x: Value, axes: Value | None = None) -> Value:
 
 @operator("Unsqueeze", "com.microsoft.ExpandDims")
 def unsqueeze(b: Builder, x: Value, axes: Value) -> Value:
-    return b.unsqueeze(x, integers(b, axes))
+    places = integers(b, axes)
+    return b.unsqueeze(x, distinct_axes(places, x.rank + len(places)))
 
 
 @operator("Transpose")
@@ -164,6 +165,7 @@ def concat(b: Builder, *parts: Value, axis: int) -> Value:
 def split_evenly_or_by_sizes(
     b: Builder, x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> Sequence[Value]:
+    require(num_outputs in (0, outputs), f"num_outputs is {num_outputs}, but it lists {outputs} outputs")
     extent = x.shape[positive_axis(axis, x.rank)]
     each = -(-extent // outputs)
     sizes = (split and integers(b, split)) or [min(each, max(extent - each * i, 0)) for i in range(outputs)]
@@ -176,11 +178,11 @@ def slice_axes(
     b: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     firsts = integers(b, starts)
-    chosen = integers(b, axes) if axes else range(len(firsts))
+    chosen = distinct_axes(integers(b, axes) if axes else range(len(firsts)), x.rank)
     strides = integers(b, steps) if steps else [1] * len(firsts)
     ranges = [span(n) for n in x.shape]
     for axis, start, end, step in zip(chosen, firsts, integers(b, ends), strides, strict=True):
-        extent = x.shape[positive_axis(axis, x.rank)]
+        extent = x.shape[axis]
         # Unlike Python, ONNX moves a start before the beginning up to it even when stepping backwards.
         first = start if start >= 0 else max(start, -extent)
         is_open = not is_free(end) and end in _OPEN_ENDS
@@ -200,11 +202,11 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Value:
-    amounts, chosen = integers(b, pads), integers(b, axes) if axes else range(x.rank)
-    require(len(amounts) == 2 * len(chosen) <= 2 * MAX_RANK, f"{len(amounts)} pads don't fit {len(chosen)} axes")
+    amounts, chosen = integers(b, pads), distinct_axes(integers(b, axes) if axes else range(x.rank), x.rank)
+    require(len(amounts) == 2 * len(chosen), f"{len(amounts)} pads don't fit {len(chosen)} axes")
     pairs = [(0, 0)] * x.rank
     for place, axis in enumerate(chosen):
-        pairs[positive_axis(axis, x.rank)] = amounts[place], amounts[place + len(chosen)]
+        pairs[axis] = amounts[place], amounts[place + len(chosen)]
 
     def cropped(y: Value) -> Value:
         axes = zip(y.shape, pairs, strict=True)

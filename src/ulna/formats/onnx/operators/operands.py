@@ -3,7 +3,7 @@
 After `DequantizeLinear` a value is still held as integers. To ONNX it is float32, which is its `real_dtype`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 from ulna.errors import ModelError, RunError
 from ulna.extents import as_integer
 from ulna.ir import FLOAT32, INT64, Array, Shape, Storage, TensorType, Value, is_float
-from ulna.ops import Builder
+from ulna.ops import Builder, positive_axis
+from ulna.ops.checks import require
 
 _MAX_LIST = 200_000
 
@@ -21,6 +22,13 @@ def integers(b: Builder, x: Value) -> list[int]:
     if x.storage.real_dtype.kind not in "iu" or x.type.size > _MAX_LIST:
         raise ModelError(f"a short list of integers is needed, not {x.type}")
     return b.extents(x)
+
+
+def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
+    """Each counted from the front. To name one twice has no meaning."""
+    positive = [positive_axis(axis, rank) for axis in axes]
+    require(len(set(positive)) == len(positive), f"its axes {positive[:20]} repeat one another")
+    return positive
 
 
 def integer(b: Builder, x: Value) -> int:

@@ -86,6 +86,7 @@ def _layer(
     require(x.rank == w.rank == r.rank == 3, "the input and the weights must each have 3 axes")
     x = b.transpose(x, (1, 0, 2)) if batch_first else x
     count, batch, units, dtype = 1 + (direction == "bidirectional"), x.shape[1], r.shape[2], x.storage.real_dtype
+    require(hidden_size in (0, units), f"hidden_size is {hidden_size}, but the weights are for {units} units")
     bias = bias or b.full((count, 2 * gates * units), 0, dtype)
     fits = w.shape[:2] == r.shape[:2] == (count, gates * units) and bias.shape == (count, 2 * gates * units)
     require(fits, f"the weights and biases don't fit {count} direction(s) of {gates} gate(s) with {units} units")

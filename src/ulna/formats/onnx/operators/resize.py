@@ -9,11 +9,11 @@ import numpy as np
 
 from ulna.errors import ModelError
 from ulna.extents import deferred, deferred_int, example, has_free, holds, is_free, surely_same
-from ulna.formats.onnx.operators.operands import check_size, integers, like, widened
+from ulna.formats.onnx.operators.operands import check_size, distinct_axes, integers, like, widened
 from ulna.formats.onnx.operators.registry import Ints, operator
 from ulna.ir import BOOL, FLOAT32, INT32, Array, DType, Shape, Storage, TensorType, Value, is_float
-from ulna.ops import Builder, Resize, constant, positive_axis
-from ulna.ops.checks import require, require_axes
+from ulna.ops import Builder, Resize, constant
+from ulna.ops.checks import require
 from ulna.ops.resize import Coordinates, Method, samples_exactly
 from ulna.ops.shape_tensors import EXACT_IN_FLOAT32
 from ulna.records import record
@@ -302,8 +302,7 @@ def resize(
     mode: Mode = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
 ) -> Value:
-    chosen = [positive_axis(axis, x.rank) for axis in axes or range(x.rank)]
-    require_axes(chosen, x.rank)
+    chosen = distinct_axes(axes or range(x.rank), x.rank)
     regions = [(0.0, 1.0)] * len(chosen)
     crops = roi and roi.type.size and coordinate_transformation_mode == "tf_crop_and_resize"
     if roi and crops:

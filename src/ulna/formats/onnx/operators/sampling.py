@@ -173,6 +173,8 @@ def roi_align(
     shape = (rois.shape[0], x.shape[1], *bins)
 
     def pooled(x: Array, rois: Array, owners: Array) -> list[Array]:
+        if ((owners < 0) | (owners >= len(x))).any():
+            raise RunError("a region's batch index is out of range")
         y = np.zeros((len(rois), x.shape[1], *bins), x.dtype)
         for result, roi, owner in zip(y, rois * spatial_scale - 0.5 * aligned, owners.ravel(), strict=True):
             starts, lengths = roi[1::-1], np.maximum(roi[:1:-1] - roi[1::-1], -np.inf if aligned else 1)
