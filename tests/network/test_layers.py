@@ -27,6 +27,18 @@ def test_an_array_serves_as_any_layers_first_operand():
     assert net.pool2d(np.ones((1, 4, 4, 3)), "max", 2).shape == (1, 2, 2, 3)
 
 
+@pytest.mark.parametrize(("padding", "layout"), [("same", "NCHW"), ("SAME", "NCHW"), ("same", "nchw")])
+def test_words_mean_the_same_in_either_case(padding, layout):
+    net = ulna.Network()
+    x, weights = net.input("x", (1, 2, 4, 5)), np.ones((6, 2, 3, 3))
+    assert net.transpose_conv2d(x, weights, stride=2, padding=padding, layout=layout).shape == (1, 6, 8, 10)
+
+
+def test_a_numpy_integer_counts_parts_too():
+    net = ulna.Network()
+    assert [part.shape for part in net.split(net.input("x", [2]), np.int64(2), 0)] == [(1,), (1,)]
+
+
 def test_layers_keep_their_names():
     net = ulna.Network()
     net.output(net.relu(net.relu(net.relu(net.input("x", [2]), name="first"))), "y")

@@ -69,6 +69,10 @@ def pairs(given: int | Sequence[int] | Sequence[Sequence[int]], count: int) -> P
     return tuple((before, after) for before, after in (integers(item, 2, "padding") for item in items))
 
 
+def is_same(padding: Padding) -> bool:
+    return isinstance(padding, str) and padding.lower() == "same"
+
+
 def laid_out(kind: _Sliding, layout: str) -> _Sliding:
     chosen = choice(DataLayout, layout)
     require(len(chosen.name) == len(kind.strides) + 2, f"a {len(kind.strides)}-D layer can't be in {chosen.name}")
@@ -87,7 +91,7 @@ def sliding(
     require(min(*strides, *dilations) > 0, "strides and dilations must be positive")
     if not isinstance(padding, str):
         pads = pairs(padding, rank)
-    elif padding.lower() == "same" and len(size) == len(shape) - 2 == rank:
+    elif is_same(padding) and len(size) == len(shape) - 2 == rank:
         spans = [(n - 1) * step + 1 for n, step in zip(size, dilations, strict=True)]
         pads = same_pads(kind.data_layout.spatial(shape), spans, strides)
     else:  # a wrong rank is reported by the layer

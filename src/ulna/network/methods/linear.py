@@ -77,9 +77,10 @@ class LinearMethods(Assembly):
     ) -> Tensor:
         """Weights are as for `conv2d`. The padding is that of the convolution which this one transposes."""
         kind = layers.TransposeConvolution2d()
-        if output_shape is None and padding == "same" and len(x.shape) == 4:
+        if output_shape is None and a.is_same(padding) and len(x.shape) == 4:
             rows, columns = integers(stride, 2, "stride")
-            factors = (1, 1, rows, columns) if layout == "NCHW" else (1, rows, columns, 1)
+            is_channels_first = choice(e.DataLayout, layout).channel_axis == 1
+            factors = (1, 1, rows, columns) if is_channels_first else (1, rows, columns, 1)
             output_shape = [n * factor for n, factor in zip(x.shape, factors, strict=True)]
         if output_shape is not None:
             kind = replace(kind, output_shape_enabled=True, output_shape=integers(output_shape, 4, "output_shape"))

@@ -38,8 +38,8 @@ class MovementMethods(Assembly):
         """Into parts of `sizes` or, if that is one number, into so many equal parts."""
         axis = positive_axis(axis, len(x.shape))
         lengths = integers(sizes, None, "sizes")
-        if isinstance(sizes, int) and sizes > 0:
-            lengths = (x.shape[axis] // sizes,) * sizes
+        if isinstance(sizes, int | np.integer) and 0 < sizes <= max(x.shape[axis], 1):
+            lengths = (x.shape[axis] // int(sizes),) * int(sizes)
         require(sum(lengths) == x.shape[axis], f"an axis of {x.shape[axis]} can't be split into {sizes}")
         shapes = tuple((*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in lengths)
         return self.layers(layers.Splitter(layers.Concat.along(axis, shapes).view_origins, shapes), x, **options)
