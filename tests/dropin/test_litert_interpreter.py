@@ -172,6 +172,7 @@ def test_the_delegates_options():
         ("libedgetpu.so.1", {}, "not Arm NN's delegate"),
         ("libarmnnDelegate.so", {"timeline-profiling": "1"}, "not supported"),
         ("libarmnnDelegate.so", {"logging-severity": "loud"}, "must be one of"),
+        ("libarmnnDelegate.so", {"reduce-fp32-to-fp16": "no"}, "must be true, false, 1 or 0"),
         ("libarmnnDelegate.so", {"backend": "CpuAcc"}, "no option named 'backend'"),
     ]:
         with pytest.raises(ValueError, match=message):

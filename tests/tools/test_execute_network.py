@@ -99,6 +99,7 @@ def test_profile_debug_lines_and_drawing(here, monkeypatch):
         (["-x", "1"], "only subgraph 0"),
         (["-T", "tflite"], "never calls another engine"),
         (["--tuning-level", "1"], "GpuAcc"),
+        (["--fp16-turbo-mode", "--bf16-turbo-mode"], "both fp16 and bf16"),
     ],
 )
 def test_mistakes(pair, flags, message):
@@ -112,6 +113,7 @@ def test_no_flag_is_ignored(pair):
         name = option.opts[-1]
         assert REFUSED[name[2:]] in complaint_of(main, *pair, name, *([] if option.is_flag else ["1"]))
     assert "--infer-output-shape is not needed" in output_of(main, *pair, "--infer-output-shape")
+    assert "-d names 2 sets of files" in output_of(main, *pair, "-d", "a.txt,b.txt,b.txt,a.txt")
 
 
 def test_the_converter(pair):

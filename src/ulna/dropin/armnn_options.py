@@ -51,13 +51,27 @@ ALWAYS_SO = {
 }
 """Options that ask for what Ulna does anyway."""
 
-_TUNING = {"gpu-tuning-level": "tuning_level", "gpu-tuning-file": "tuning_file"}
 _PRECISIONS = {"reduce-fp32-to-fp16": "fp16", "reduce-fp32-to-bf16": "bf16"}
-_TRANSLATED = {"backends", "number-of-threads", "dynamic-backends-path", *_TUNING, *_PRECISIONS}
+_TRANSLATED = {
+    "backends",
+    "number-of-threads",
+    "dynamic-backends-path",
+    "gpu-tuning-level",
+    "gpu-tuning-file",
+    *_PRECISIONS,
+}
 
 
-def is_on(value: object) -> bool:
+def is_set(value: object) -> bool:
+    """Whether an option of any kind has been given something other than its default."""
     return str(value).lower() not in ("", "0", "false", "none")
+
+
+def is_on(name: str, value: object) -> bool:
+    """The state of a switch. A word such as "no" or "off" must not turn it on."""
+    if is_set(value) and str(value).lower() not in ("1", "true"):
+        raise OptionError(f"{name} must be true, false, 1 or 0, not {value!r}")
+    return is_set(value)
 
 
 def _whole(name: str, value: object) -> int:
@@ -68,25 +82,27 @@ def _whole(name: str, value: object) -> int:
 
 def load_keywords(options: Mapping[str, object]) -> dict[str, Any]:
     """Keywords for `ulna.load`, from options named as the delegate names them."""
-    given = {name: value for name, value in options.items() if is_on(value)}
+    given = {name: value for name, value in options.items() if is_set(value)}
     for name in options:
         if name in REFUSED and name in given:
             raise OptionError(f"the option {name} is not supported: {REFUSED[name]}")
         if name not in REFUSED and name not in ALWAYS_SO and name not in _TRANSLATED:
             raise OptionError(f"Arm NN has no option named {name!r}")
-    precision = next((kind for name, kind in _PRECISIONS.items() if name in given), "fp32")
-    keywords: dict[str, Any] = {"precision": precision}
+    precisions = [precision for name, precision in _PRECISIONS.items() if is_on(name, options.get(name))]
+    if len(precisions) > 1:
+        raise OptionError("float32 can't be reduced to both fp16 and bf16; choose one")
+    keywords: dict[str, Any] = {"precision": precisions[0] if precisions else "fp32"}
     if "backends" in given:
         keywords["backends"] = re.findall(r"[^,\s]+", str(given["backends"]))
     if "number-of-threads" in given:
         keywords["threads"] = _whole("number-of-threads", given["number-of-threads"])
     if "dynamic-backends-path" in given:
         keywords["backend_paths"] = [given["dynamic-backends-path"]]
-    tuning = {
-        own: _whole(name, given[name]) if "level" in name else given[name]
-        for name, own in _TUNING.items()
-        if name in given
-    }
+    tuning: dict[str, object] = {}
+    if "gpu-tuning-level" in given:
+        tuning["tuning_level"] = _whole("gpu-tuning-level", given["gpu-tuning-level"])
+    if "gpu-tuning-file" in given:
+        tuning["tuning_file"] = given["gpu-tuning-file"]
     if tuning:
         if "GpuAcc" not in keywords.get("backends", ()):
             raise OptionError("tuning is for GpuAcc, which is not among the backends")

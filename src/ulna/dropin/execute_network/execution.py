@@ -19,7 +19,7 @@ import click
 import numpy as np
 
 from ulna import Error, InputError, OptionError, tools
-from ulna.dropin.armnn_options import ALWAYS_SO, is_on, load_keywords
+from ulna.dropin.armnn_options import ALWAYS_SO, is_set, load_keywords
 from ulna.dropin.debugging import describe_tensor
 from ulna.dropin.execute_network import text
 from ulna.dropin.execute_network.flags import shared_options
@@ -63,8 +63,9 @@ def _keywords(flags: Flags) -> dict[str, Any]:
     options = shared_options(flags)
     fallback = [] if flags["tflite_executor"] == "parser" else ["CpuRef"]
     keywords = load_keywords({**options, "backends": ",".join([*flags["compute"], *fallback])})
-    for name in filter(lambda name: is_on(options.get(name)), ALWAYS_SO):
-        say(f"Info: --{name} is not needed: {ALWAYS_SO[name]}")
+    for name, reason in ALWAYS_SO.items():
+        if is_set(options.get(name)):
+            say(f"Info: --{name} is not needed: {reason}")
     shapes = flags["input_tensor_shape"].split(":") if flags["input_tensor_shape"] else []
     return keywords | {"shapes": parse_shapes(shapes, flags["input_name"])}
 
@@ -146,6 +147,9 @@ def execute(flags: Flags) -> None:
     feeds = _feeds(model, inputs, flags)
     destinations = _sets(flags["write_outputs_to_file"], len(outputs), "-w", "outputs")
     expected = _sets(flags["compare_output"], len(outputs), "-C", "outputs")
+    for flag, sets in (("-d", feeds), ("-w", destinations), ("-C", expected)):
+        if len(sets) > flags["iterations"]:
+            say(f"Warning: {flag} names {len(sets)} sets of files, but -I asks for fewer runs, so some are unused.")
     rivals = flags["compare_output_with_backend"]
     rival = load(path, backends=rivals, shapes=keywords["shapes"]) if rivals else None
     if flags["visualize_optimized_model"]:

@@ -22,11 +22,15 @@ class Delegate:
         own = dict(options or {})
         if str(severity := own.get("logging-severity", "info")).lower() not in _SEVERITIES:
             raise InterpreterValueError(f"logging-severity must be one of {_SEVERITIES}, not {severity!r}")
-        fallback = [] if is_on(own.pop("disable-tflite-runtime-fallback", False)) else ["CpuRef"]
-        debug = print_tensor if is_on(own.pop("debug-data", False)) else None
         self.drawing = str(own.pop("serialize-to-dot", ""))
         """Where to write the graph, if anywhere."""
+
+        def take_switch(name: str) -> bool:
+            return is_on(name, own.pop(name, False))
+
         try:
+            fallback = [] if take_switch("disable-tflite-runtime-fallback") else ["CpuRef"]
+            debug = print_tensor if take_switch("debug-data") else None
             keywords = load_keywords({"backends": "CpuAcc", **own})
         except Error as error:
             raise InterpreterValueError(str(error)) from None

@@ -57,8 +57,6 @@ def Optimize(
     options, wanted = options or OptimizerOptions(), [str(name) for name in backendPreferences]
     if not (backends := list(filter(is_available, wanted))):
         raise ArmnnError(f"ERROR: None of the preferred backends {wanted} are supported. This is {deviceSpec}")
-    if options.m_ReduceFp32ToFp16 and options.m_ReduceFp32ToBf16:
-        raise ArmnnError("m_ReduceFp32ToFp16 and m_ReduceFp32ToBf16 can't both be set")
     settings = {x.name: x.value for group in options.m_ModelOptions if group.GetBackendId() in backends for x in group}
     settings.pop("FastMathEnabled", None)  # only a permission
     translated = {_DELEGATE_NAMES[name]: settings.pop(name) for name in list(settings) if name in _DELEGATE_NAMES}
