@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
-from ulna.errors import Error, UnsupportedError
+from ulna.errors import Error, OptionError, UnsupportedError
 from ulna.extents import Symbols
 from ulna.ir import Array, Graph, Node, TensorType, Value
 from ulna.memory import Allocator, Block, Strategy, allocate
@@ -34,6 +34,12 @@ class Options:
     allocator: Allocator = allocate
     own: Mapping[str, object] = field(default_factory=dict)
     """The options addressed to this backend by name."""
+
+    def refuse_unknown(self, backend: str, known: Sequence[str] = ()) -> None:
+        """Raise an `OptionError` if `own` has an option that the backend doesn't know."""
+        for name in self.own:
+            if name not in known:
+                raise OptionError(f"{backend} has no option {name!r}; it has {', '.join(map(repr, known)) or 'none'}")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from ulna.backends.cpu.lower.lowering import Lowering
 from ulna.backends.cpu.lower.quantized import is_quantized
 from ulna.backends.cpu.operators.op_table import refusal
 from ulna.backends.cpu.plan import CompiledPlan
-from ulna.errors import OptionError
 from ulna.extents import Symbols
 from ulna.ir import Array, Graph, Node
 from ulna.native import loader
@@ -51,8 +50,7 @@ class CpuAcc(FreeExtentBackend):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        if unknown := set(options.own) - {"target"}:
-            raise OptionError(f"CpuAcc has no option {min(unknown)!r}; it has 'target'")
+        options.refuse_unknown(self.name, ["target"])
         self.target = host_target(str(options.own.get("target") or ""), options.precision)
         self._shared: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
         self._arenas = Arenas(options.allocator)

@@ -7,7 +7,7 @@ from ulna.backends.contract import Backend, Executable, Options
 from ulna.backends.opencl import kernels
 from ulna.backends.opencl.schedule import Schedule
 from ulna.backends.opencl.tuning import Tuner
-from ulna.errors import OptionError, UnsupportedError
+from ulna.errors import UnsupportedError
 from ulna.ir import Graph, Node
 
 _OPTIONS = ("device", "tuning_level", "tuning_file")
@@ -18,9 +18,8 @@ class GpuAcc(Backend):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        options.refuse_unknown(self.name, _OPTIONS)
         own = options.own
-        if unknown := [name for name in own if name not in _OPTIONS]:
-            raise OptionError(f"GpuAcc has no option {unknown[0]!r}; it has {', '.join(_OPTIONS)}")
         try:
             import pyopencl as cl
         except ImportError as error:

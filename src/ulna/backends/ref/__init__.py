@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.backends.contract import Backend, Executable, MemoryUse, Options, StepTiming
-from ulna.errors import OptionError
 from ulna.ir import Array, Graph, Node
 from ulna.ops import evaluate, evaluate_node
 from ulna.ops.control import max_iterations
@@ -56,8 +55,7 @@ class CpuRef(Backend):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        if options.own:
-            raise OptionError(f"CpuRef has no options, but was given {list(options.own)}")
+        options.refuse_unknown(self.name)
 
     def refusal(self, node: Node) -> str | None:
         return None

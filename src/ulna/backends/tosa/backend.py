@@ -49,6 +49,7 @@ class TosaRef(Backend):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        options.refuse_unknown(self.name)
         tosa_tool("tosa_reference_model")
 
     @property
