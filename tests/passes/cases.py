@@ -421,6 +421,21 @@ def gelu_tanh(b, x):
     return b.mul(b.mul(0.5, x), b.add(1, b.map("tanh", inner)))
 
 
+@case("recognise_prelu", "prelu", ROWS)
+def keras_prelu(b, x):
+    return b.add(b.clamp(x, 0), b.mul(weights(8), b.clamp(b.map("neg", x), 0)))
+
+
+@case(None, "Clamp neg Clamp mul add", ROWS)
+def a_relu6_is_no_part_of_prelu(b, x):
+    return b.add(b.clamp(x, 0, 6), b.mul(weights(8), b.clamp(b.map("neg", x), 0)))
+
+
+@case("depthwise_as_scale", "mul add", IMAGE)
+def batch_normalization_as_a_convolution(b, x):
+    return b.apply(Conv(window(1), groups=4), x, weights(4, 1, 1, 1), weights(4))
+
+
 @case("recognise_activation", "hard_swish hard_swish", ROWS)
 def hard_swishes(b, x):
     y = b.div(b.mul(x, b.clamp(b.add(x, 3), 0, 6)), 6)

@@ -4,6 +4,8 @@ import math
 from functools import partial
 from operator import is_not
 
+import numpy as np
+
 from ulna.ir import Node, Shape, Value
 from ulna.ops import Clamp, Map, Reduce, Softmax, Standardize
 from ulna.ops.rms_norm import RmsNorm
@@ -116,6 +118,26 @@ def recognise_activation(r: Rewriter, node: Node, op: Map) -> Value | None:
         function, outside, inside = _activation(inner, x, gate)
         if matches(whole, outside) and matches(expand(argument.producer, partial(is_not, x)), inside):
             return r.apply(Map(function), x, storage=node.output.storage)
+    return None
+
+
+def _before_relu(value: Value) -> Value | None:
+    made = made_by(value, Clamp)
+    return made[1][0] if made and made[0] == Clamp(0, math.inf) and plain_float32(value) else None
+
+
+@rule(Map, absorbs=True)
+def recognise_prelu(r: Rewriter, node: Node, op: Map) -> Value | None:
+    """Keras writes `relu(x) + -slope * relu(-x)`. An infinite slope would make NaN of the zeros in that."""
+    for positive, negative in either_way(node.inputs) if op.function == "add" else ():
+        x = _before_relu(positive)
+        if x is None or not plain_float32(x) or not r.used_once(negative):
+            continue
+        for magnitude, factor in either_way(operands_of(negative, "mul")):
+            negated = _before_relu(magnitude)
+            is_of_x = negated is not None and operands_of(negated, "neg") == (x,)
+            if is_of_x and factor.constant and np.isfinite(factor.real_data).all():
+                return r.apply(Map("prelu"), x, r.map("neg", factor), storage=node.output.storage)
     return None
 
 

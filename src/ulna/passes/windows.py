@@ -56,6 +56,18 @@ def convolve_before_upsampling(r: Rewriter, node: Node, op: Conv) -> Value | Non
     return r.redo(image.producer, r.apply(op, x, *constants), op=replace(resize, shape=node.output.shape))
 
 
+@rule(Conv)
+def depthwise_as_scale(r: Rewriter, node: Node, op: Conv) -> Value | None:
+    """A 1×1 depthwise convolution, which some exporters make of batch normalization, can join an epilogue."""
+    (x, weights, *bias), window = node.inputs, op.window
+    if {*window.size, *window.strides} != {1} or is_padded(window.pads) or weights.shape[-1] != 1:
+        return None
+    if weights.shape[0] != op.groups or not all(map(plain_float32, (*node.inputs, node.output))):
+        return None
+    scaled = r.mul(x, r.reshape(weights, [op.groups]))
+    return r.add(scaled, *bias) if bias else scaled
+
+
 def _least(x: Value) -> float:
     """A number that no element of `x` is below."""
     clamp = made_by(x, Clamp)
