@@ -101,6 +101,13 @@ def test_function(name, dtype, run):
     assert_near(inputs, got, want, allowed)
 
 
+def test_swish(run):
+    (x,) = operands(np.dtype(np.float32), 1)
+    (got,) = run(graph_of(lambda b, x: b.mul(x, b.map("sigmoid", x)), tensor(x.shape)), [x])
+    want = (x / (1 + np.exp(-x.astype(np.float64)))).astype(np.float32)
+    assert_near([x], got, want, (4 * np.abs(want) + ABSOLUTE["sigmoid"]) * np.finfo(np.float32).eps)
+
+
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_casts(source, run):
     (x,) = operands(source, 1)

@@ -4,6 +4,7 @@ No such CPU is needed: the operands are constants, and LLVM works out the intrin
 """
 
 import re
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -13,7 +14,20 @@ from tests.support.graphs import random_array, tensor
 from ulna.jit import compiler
 from ulna.jit.language import Module
 from ulna.jit.targets import TARGETS, Target
-from ulna.jit.values import I8, I16, I32, U8, U16
+from ulna.jit.values import I8, I16, I32, U8, U16, Pointer, join
+
+VBMI = replace(TARGETS["avx512-vnni"].extended(), byte_mac=TARGETS["avx512"].byte_mac)  # LLVM folds no VNNI product
+
+
+class Table(Pointer):
+    """LLVM reads at most 32 bytes of a constant at a time."""
+
+    def __add__(self, offset):
+        return Table(self.function, super().__add__(offset).ref)
+
+    def load(self, dtype, lanes=1):
+        most = min(lanes, 32 // dtype.itemsize)
+        return join([Pointer.load(self + first * dtype.itemsize, dtype, most) for first in range(0, lanes, most)])
 
 
 def packing(wide, narrow):
@@ -43,7 +57,7 @@ def folded(operation, kind, target):
         numbers = random_array(tensor([target.lanes(dtype)], dtype), rng)
         return function.constants((numbers >> rng.integers(0, 4 * dtype.itemsize, numbers.size)).tolist(), dtype)
 
-    function.leave(operation(kind, target, vector, function.symbol("table")))
+    function.leave(operation(kind, target, vector, Table(function, "@table")))
     machine = compiler._machine(target)
     parsed = compiler._prepared(re.sub(r"call (<.*?>) asm .*\((.*)\)", r"bitcast \2 to \1", str(module)), machine)
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
@@ -53,7 +67,7 @@ def folded(operation, kind, target):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-@pytest.mark.parametrize("target", [TARGETS["avx2"], TARGETS["avx512"]], ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [TARGETS["avx2"], TARGETS["avx512"], VBMI], ids=lambda target: target.name)
 def test_an_intrinsic_means_what_its_portable_definition_does(target, name):
     assert folded(OPERATIONS[name], type(target), target) == folded(OPERATIONS[name], Target, target)
 

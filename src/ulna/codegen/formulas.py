@@ -127,6 +127,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "tanh": _float32(transcendentals.tanh, "tanh"),
     "erf": _float32(transcendentals.erf, "erf"),
     "sigmoid": transcendentals.sigmoid,
+    "swish": transcendentals.swish,
     "softplus": transcendentals.softplus,
     "hard_swish": lambda x: x * (x * (1 / 6) + 0.5).at_least(0).at_most(1),
     "gelu": transcendentals.gelu,
@@ -166,7 +167,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-_POLYNOMIALS = {"exp", "exp_of_negative", "log", "tanh", "erf", "sigmoid", "softplus", "gelu", "gelu_tanh", "elu"}
+_POLYNOMIALS = {"exp", "exp_of_negative", "log", "tanh", "erf"}
+_POLYNOMIALS |= {"sigmoid", "swish", "softplus", "gelu", "gelu_tanh", "elu"}
 _ONE_LANE_AT_A_TIME = {"pow", "atan2", "rem", "floor_div", "floor_mod"}
 _CYCLES = dict.fromkeys(_ONE_LANE_AT_A_TIME, 100) | dict.fromkeys(_POLYNOMIALS, 10)
 _CYCLES |= {"sin": 40, "cos": 40, "div": 3, "lookup": 3, "multiply_high": 2, "multiply_doubling": 2}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol, Self, TypeVar
 
 from ulna.ir import DType
@@ -48,6 +49,12 @@ class Scalar(Protocol):
     def floor(self) -> Self: ...
     def rounded(self) -> Self:
         """To the nearest whole number, ties to even."""
+
+    def native_exp2(self, series: Callable[[Self], Self]) -> Self | None:
+        """`2**self` by instructions that split off and scale by the nearest whole number, if there are any.
+
+        `series` gives the power of the remainder.
+        """
 
     def at_least(self, bound: Self | float) -> Self:
         """NaN stays NaN, here and in `at_most`. The bound is not NaN."""

@@ -9,6 +9,7 @@ polynomial gives exp(r), since |r| ≤ ln 2 / 2, and 2ⁿ is n + 127 shifted int
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -92,10 +93,20 @@ def tanh(x: S) -> S:
     return _with_sign_of(grown / (grown + 2), x)
 
 
-def sigmoid(x: S) -> S:
+def _times_sigmoid(factor: S, x: S) -> S:
     if x.dtype == FLOAT64:
-        return x.constant(1) / ((-x).library("exp") + 1)
-    return x.constant(1) / (_exp2((x * -math.log2(math.e)).at_least(-127).at_most(128)) + 1)
+        return factor / ((-x).library("exp") + 1)
+    exponent = x * -math.log2(math.e)
+    power = exponent.native_exp2(partial(polynomial, coefficients=_EXP2)) or _exp2(exponent.at_least(-127).at_most(128))
+    return factor / (power + 1)
+
+
+def sigmoid(x: S) -> S:
+    return _times_sigmoid(x.constant(1), x)
+
+
+def swish(x: S) -> S:
+    return _times_sigmoid(x, x)
 
 
 def erf(x: S) -> S:
@@ -111,7 +122,7 @@ def gelu(x: S) -> S:
 
 
 def gelu_tanh(x: S) -> S:
-    return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+    return _times_sigmoid(x, x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
 
 def _twice_atanh(s: S, terms: int) -> S:

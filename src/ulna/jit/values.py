@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
@@ -61,6 +61,7 @@ class Machine(Protocol):
     def has_masks(self) -> bool: ...
     @property
     def vector_constraint(self) -> str: ...
+    def native_exp2(self, x: Vec, series: Callable[[Vec], Vec]) -> Vec | None: ...
     def from_half(self, x: Vec) -> Vec: ...
     def to_half(self, x: Vec, dtype: DType) -> Vec: ...
 
@@ -227,6 +228,10 @@ class Vec:
             return self.intrinsic("floor")
         nearest = self.rounded()
         return (nearest > self).select(nearest - 1, nearest)
+
+    def native_exp2(self, series: Callable[[Vec], Vec]) -> Vec | None:
+        """Only where the last bits may differ from target to target."""
+        return self.function.target.native_exp2(self, series) if self.function.allow_fma else None
 
     def at_least(self, bound: Vec | float) -> Vec:
         x, y = self._alike(bound)

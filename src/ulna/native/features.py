@@ -29,6 +29,7 @@ _CPUID = {  # leaf, subleaf, register, bit
     "avx512cd": (7, 0, _EBX, 28),
     "avx512bw": (7, 0, _EBX, 30),
     "avx512vl": (7, 0, _EBX, 31),
+    "avx512vbmi": (7, 0, _ECX, 1),
     "avx512vnni": (7, 0, _ECX, 11),
     "avx512bf16": (7, 1, _EAX, 5),
 }

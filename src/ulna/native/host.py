@@ -60,7 +60,8 @@ def runnable_targets() -> dict[str, Target]:
     if "linux" not in triple:
         triple += "-elf"
     targets = [replace(target, triple=triple) for target in TARGETS.values() if _serves(target, _architecture(triple))]
-    return {target.name: target for target in targets if _runs_here(target)}
+    runnable = (next(filter(_runs_here, (target.extended(), target)), None) for target in targets)
+    return {target.name: target for target in runnable if target}
 
 
 def _named(name: str) -> Target:

@@ -155,6 +155,9 @@ class Lanes:
     def library(self, name: str, *others: Lanes) -> Lanes:
         return self._new(f"{name}({', '.join(str(self._like(x)) for x in (self, *others))})")
 
+    def native_exp2(self, series: object) -> None:
+        return None
+
     def sqrt(self) -> Lanes:
         return self.library("sqrt")
 

@@ -1,5 +1,6 @@
 """What a kernel may ask of an instruction set, with an answer to each in portable LLVM IR."""
 
+from collections.abc import Callable
 from functools import reduce
 from operator import add
 from typing import NamedTuple
@@ -87,6 +88,10 @@ class Target:
         is_aarch64 = self.triple.startswith(("aarch64", "arm64"))
         return is_aarch64 and "+dotprod" not in self.features and "apple" not in self.triple
 
+    def extended(self) -> "Target":
+        """With instructions that change no result, and that only most of this target's CPUs have."""
+        return self
+
     def in_precision(self, precision: str) -> "Target":
         """With the instructions for `fp16` or `bf16` products, if this architecture has any."""
         return self
@@ -113,6 +118,10 @@ class Target:
     def round_to_int(self, x: Vec) -> Vec:
         """The nearest int32, ties to even, of float32 lanes that are in range."""
         return x.rounded().convert("fptosi", I32)
+
+    def native_exp2(self, x: Vec, series: Callable[[Vec], Vec]) -> Vec | None:
+        """`2**n * series(x - n)` for the whole `n` nearest to float32 `x`, if instructions do that for any `x`."""
+        return None
 
     def multiply_high(self, x: Vec, y: Vec) -> Vec:
         """The upper halves of the products of int32 lanes."""

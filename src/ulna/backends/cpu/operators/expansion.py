@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.backends.cpu.operators.op_table import Expansion, implementation
+from ulna.backends.cpu.passes.activations import recognise_swish
 from ulna.backends.cpu.passes.reordering import reorder_sums
 from ulna.extents import has_free
 from ulna.ir import Node, Op, Value
@@ -45,4 +46,4 @@ def legalize(r: Rewriter, node: Node, op: Op) -> Value | Sequence[Value] | None:
 
 
 def expand(r: Rewriter) -> None:
-    r.sweep([reorder_sums, legalize])
+    r.sweep([recognise_swish, reorder_sums, legalize])
