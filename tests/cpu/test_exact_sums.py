@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.cpu.emulation import HERE
 from tests.cpu.guards import Guarded
 from tests.cpu.harness import NATIVE, cpu
 from tests.support.graphs import graph_of, random_array, tensor
@@ -32,3 +33,24 @@ def test_winograds_largest_sums(weight, zero):
     x = random_array(tensor((1, 24, 24, 128), np.int8), np.random.default_rng(0))
     x[:, :8], x[:, -8:] = 127, -128
     check_sums(centred(3), x, zero, np.full((32, 3, 3, 128), weight, np.int8), 0)
+
+
+@pytest.mark.parametrize("target", HERE)
+@pytest.mark.parametrize(
+    ("op", "channels", "outputs"),
+    [(centred(1), 70, 150), (centred(3, 2), 3, 24), (centred(3, 2, groups=2), 10, 40), (centred(1), 200, 2)],
+)
+@pytest.mark.parametrize(("dtype", "zero", "extreme"), [(np.uint8, 90, 255), (np.uint8, 170, 0), (np.int8, 9, -128)])
+def test_a_few_outliers_need_no_row_sums(target, op, channels, outputs, dtype, zero, extreme):
+    rng = np.random.default_rng(0)
+    x = random_array(tensor((2, 7, 9, channels * op.groups), np.uint8), rng)
+    weights = rng.integers(zero - 60, zero + 60, (outputs, *op.window.size, channels)).astype(dtype)
+    weights.flat[[0, 1, weights.size // 2, -1]] = extreme
+    kernels = check_sums(op, x, 77, weights, zero, target)
+    assert target == "sme2" or sum(name.startswith("gemm") for name in kernels) == 1
+
+
+def test_an_outlier_whose_excess_overflows_a_byte():
+    x, weights = np.full((1, 4, 4, 8), 200, np.uint8), np.ones((16, 1, 1, 8), np.uint8)
+    weights[3, 0, 0, 5] = 255
+    check_sums(centred(1), x, 0, weights, 0)

@@ -80,6 +80,20 @@ def test_a_fleet_splits_weights_for_byte_pairs(spread, tmp_path):
     assert_gives_pythons_bits(c_program(tmp_path, RUNNER), written[0], graph, "avx2")
 
 
+def test_a_fleet_stores_weights_with_outliers_once(tmp_path):
+    rng = np.random.default_rng(0)
+    levels = rng.normal(100, 20, (300, 1, 1, 204)).clip(0, 255).astype(np.uint8)
+    levels[[5, 290], 0, 0, [7, 200]] = 255
+    x, bias = fed(rng.integers(0, 256, (1, 4, 4, 204), np.uint8), 0.5, 120), const(np.zeros(300, np.int32), 0.001)
+    inputs = [x, const(levels, 0.002, 100), bias]
+    graph = Graph(Op("CONV_2D", inputs, [result(np.uint8, 1.0, 100)], "Conv2D", strideW=1, strideH=1))
+    written = tools.compile_model(ulna.load(build(graph)), tmp_path / "m", target="neon,neon-dot", shared=True)
+    assert written.sizes.weights < 1.5 * levels.nbytes
+    *emulator, program = c_program(tmp_path, RUNNER, "neon")
+    command = [*(emulator or ["qemu-aarch64"]), "-cpu", "cortex-a76", program]
+    assert_gives_pythons_bits(command, written[0], graph, "neon-dot")
+
+
 def test_armv7_with_the_gnu_linker(tmp_path, monkeypatch):
     graph = convolutions(channels=(16, 40))
     (tmp_path / "ulna.h").write_bytes((ROOT / "src/ulna/backends/cpu/aot/ulna.h").read_bytes())

@@ -54,7 +54,10 @@ class _MatrixArguments:
     def weight(self, column_start: Vec, iteration: Vec, step: Vec | int, dtype: DType) -> Vec:
         place = self._function.index((self._places + (iteration * self.depth + step) * 4).load(I32))
         stored = (self._matrix + (column_start + place.at_least(0)) * self._stored.itemsize).load(self._stored)
-        weight = stored.cast(dtype) + self._least.cast(dtype)
+        if dtype.itemsize == 1:  # outliers are clipped
+            weight = (stored.cast(I32) + self._least.cast(I32)).at_least(-128).at_most(127).cast(dtype)
+        else:
+            weight = stored.cast(dtype) + self._least.cast(dtype)
         return place.equals(_PADDING).select(weight.constant(0), weight)
 
 
@@ -96,9 +99,9 @@ class PackedMatrix(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Array, layout: PackedLayout) -> "PackedMatrix":
-        """From what `pack` was given."""
+        """From what `pack` was given, before any outliers were clipped."""
         groups, elements, channels = matrix.shape
-        weights, least = matrix.astype(layout.dtype).swapaxes(1, 2), 0
+        weights, least = matrix.astype(I16 if layout.dtype == I8 else layout.dtype).swapaxes(1, 2), 0
         if weights.dtype.kind in "iu" and int(weights.max()) - int(weights.min()) < 256:
             least = int(weights.min())
             weights = (weights - weights.min()).astype(np.uint8)
@@ -127,10 +130,13 @@ class PackedMatrix(NamedTuple):
         return len(self.starts), len(self.places), len(self.lanes), self.places.shape[1], self.least
 
     def result(self) -> Array:
-        places, least = self.places[:, None], np.array(self.least).astype(self.dtype)
+        places, matrix = self.places[:, None], self.matrix.ravel()
+        if self.dtype.itemsize == 1:
+            weights = (matrix.astype(I16) + self.least).clip(-128, 127).astype(self.dtype)
+        else:
+            weights = matrix.astype(self.dtype) + np.array(self.least).astype(self.dtype)
         in_block = self.lanes[:, None] + places.clip(0)
-        blocks = [self.matrix.ravel()[start + in_block].astype(self.dtype) + least for start in self.starts]
-        return np.stack(blocks) * (places != _PADDING)
+        return np.stack([weights[start + in_block] for start in self.starts]) * (places != _PADDING)
 
 
 @record

@@ -12,8 +12,9 @@ and then writing `w - zw` as `p + (zp - zw)`:
       the kernel   the row sums           known at load: the new bias
 
 So x's zero point costs nothing at run time, provided that padding holds `zx`. The row sums vanish if `zp = zw`, which
-we choose wherever the instruction's type can hold `w - zw`. Signed bytes can't. For them `zp` is the middle of the
-weights' range, 0 for int8 and 128 for uint8, and a layer with any other `zw` adds the row sums in its epilogue.
+we choose wherever the instruction's type can hold `w - zw`. Signed bytes usually hold all but a few, which
+`outliers.py` deals with. Otherwise `zp` is the middle of the weights' range, 0 for int8 and 128 for uint8, and a layer
+with any other `zw` adds the row sums in its epilogue.
 """
 
 from collections.abc import Callable, Hashable
@@ -25,16 +26,17 @@ import numpy as np
 
 from ulna.backends.cpu.lower.lowering import Lowering
 from ulna.backends.cpu.lower.tiled import Results
+from ulna.backends.cpu.matmul import outliers
 from ulna.backends.cpu.matmul.choice import special_mac
 from ulna.backends.cpu.matmul.packing import SLAB_BYTES
-from ulna.backends.cpu.matmul.problem import ConstantWeights
+from ulna.backends.cpu.matmul.problem import ConstantWeights, Outliers
 from ulna.backends.cpu.views import View
 from ulna.codegen.expression import Encoding, ExpressionBuilder, Number
 from ulna.codegen.fusion import Group
 from ulna.codegen.terms import MAGIC_BIAS_BITS
 from ulna.extents import is_free, surely_equal
 from ulna.ir import FLOAT32, INT32, Array, Value
-from ulna.jit.targets import Mac
+from ulna.jit.targets import Mac, has_matrix_unit
 from ulna.jit.values import F64, I8, I16
 from ulna.limits import MAX_TENSOR_BYTES
 from ulna.ops.compose.fixed_point import reach
@@ -158,10 +160,27 @@ class AccumulationPlan:
         return zeros if zeros.size > 1 and np.ptp(zeros) else zeros[:1]
 
     @property
+    def _takes_signed_bytes(self) -> bool:
+        return self.mac.w == I8 and not self.mac.paired
+
+    @property
+    def _middle_weight(self) -> int:
+        return self.weights.storage.bounds[0] + 128
+
+    @cached_property
+    def _outliers(self) -> Outliers | None:
+        """If signed bytes are to hold `w - zw` with their help. The matrix unit's loops have no place for them."""
+        zeros = self.weight_zeros
+        if zeros.size > 1 or zeros[0] == self._middle_weight or has_matrix_unit(self._lowering.target):
+            return None
+        return outliers.find(self._matrix(self.weights.data), int(zeros[0]))
+
+    @property
     def packed_zeros(self) -> Array:
         """What packing subtracts from the weights: `zp`."""
-        takes_signed_bytes = self.mac.w == I8 and not self.mac.paired
-        return np.array([self.weights.storage.bounds[0] + 128]) if takes_signed_bytes else self.weight_zeros
+        if self._takes_signed_bytes and self._outliers is None:
+            return np.array([self._middle_weight])
+        return self.weight_zeros
 
     def matrix(self) -> Array:
         """The constant weights less their zero points, as `[group, K, channel]`."""
@@ -179,17 +198,21 @@ class AccumulationPlan:
     def constant_weights(self, groups: int) -> ConstantWeights:
         """The weights less `packed_zeros`, for the matrix kernel."""
         op, weights = self.group.nodes[0].op, self.weights
+        found = self._outliers if self._takes_signed_bytes else None
 
         def matrix() -> Array:
-            if self.mac.w != I8 or self.mac.paired:
+            if not self._takes_signed_bytes:
                 return self.matrix()
             data = self._matrix(weights.data)
+            if found:
+                return outliers.clipped(data, int(self.weight_zeros[0]), found)
             return data if data.dtype == I8 else (data ^ 0x80).view(I8)  # less 128, with no wider temporary
 
         def cache(layout: Hashable, pack: Callable[[], Array]) -> Array:
             return self._lowering.derived(weights, (layout, groups, op.name), pack)
 
-        return ConstantWeights(matrix, cache, weights.dtype == I8 and self.mac.w == I16 and not self.weight_zeros.any())
+        fits_bytes = weights.dtype == I8 and self.mac.w == I16 and not self.weight_zeros.any()
+        return ConstantWeights(matrix, cache, fits_bytes, found if found and found.places.size else None)
 
     def _column_sums(self, of: Callable[[Array], Array]) -> Array:
         """The sum down each column of each group's matrix."""

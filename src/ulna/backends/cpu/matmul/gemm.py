@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from ulna.backends.cpu.kernels.tiled import Epilogue, Walk
+from ulna.backends.cpu.matmul import outliers
 from ulna.backends.cpu.matmul.microkernel import Accumulators, Block, KLoop, Microkernel, Trip
 from ulna.jit.language import Function, Module, Variable
 from ulna.jit.values import I32, Pointer, Vec
@@ -55,6 +57,7 @@ class Gemm:
     prefetched_lines: int
     """How many cache lines of later weights each trip asks for, before it moves on by `prefetch_stride`."""
     adds_in_segments: int
+    has_outliers: bool
     epilogue: Epilogue
 
     @property
@@ -66,6 +69,7 @@ class Gemm:
         return {
             **Walk.layout(self.epilogue),
             **self.microkernel.layout,
+            **(outliers.LAYOUT if self.has_outliers else {}),
             "prefetch_distance": NUMBER,
             "prefetch_stride": NUMBER,
         }
@@ -97,14 +101,19 @@ class Gemm:
         accumulators = [[function.variable(first) for first in row] for row in microkernel.start_tile(walk)]
         weights = function.variable(block.weights)
 
+        def add_trip(span: int, offset: Vec, own_weights: Pointer) -> Pointer:
+            trip = Trip(span, offset, [row + offset for row in rows], own_weights)
+            return microkernel.accumulate(walk, trip, accumulators)
+
         def run(loop: KLoop) -> None:
             with function.loop(0, start=-loop.table_bytes, step=4) as entry:  # counting up to zero needs no comparison
                 offset = function.index((loop.offsets + loop.table_bytes + entry).load(I32))
                 if self.prefetched_lines:
                     self._prefetch(walk.kernel, prefetched)
-                trip = Trip(loop.span, offset, [row + offset for row in rows], weights.get())
-                weights.set(microkernel.accumulate(walk, trip, accumulators))
+                weights.set(add_trip(loop.span, offset, weights.get()))
 
+        if self.has_outliers:
+            outliers.for_each_trip(walk, partial(add_trip, microkernel.mac.depth))
         if self.adds_in_segments:
             subtotals = _Subtotals(function, accumulators)
             main, *remainder = block.loops

@@ -4,7 +4,7 @@ import operator
 
 from ulna.backends.cpu.lower.lowering import Call, Lowering, table_for
 from ulna.backends.cpu.lower.tiled import Blocks, Results, Tiles
-from ulna.backends.cpu.matmul import tables
+from ulna.backends.cpu.matmul import outliers, tables
 from ulna.backends.cpu.matmul.choice import choose
 from ulna.backends.cpu.matmul.gemm import CACHE_LINE, Gemm
 from ulna.backends.cpu.matmul.microkernel import Microkernel, Weights
@@ -100,9 +100,10 @@ def gemm_call(lowering: Lowering, problem: Problem, results: Results) -> Call:
     arguments = {
         **results.arguments(x, weights.address, blocks, tiles),
         **microkernel.arguments(lowering, problem, weights),
+        **(outliers.arguments(lowering, problem, microkernel) if problem.has_outliers else {}),
         "prefetch_distance": distance,
         "prefetch_stride": stride,
     }
-    kernel = Gemm(microkernel, lines, problem.is_long_sum, results.epilogue)
+    kernel = Gemm(microkernel, lines, problem.is_long_sum, problem.has_outliers, results.epilogue)
     cycles = maximum(problem.shares * as_integer(tile.cycles), weight_bytes // _WEIGHT_BYTES_PER_CYCLE)
     return Call(kernel, tiles.chunks * blocks.count, arguments, problem.groups * cycles)

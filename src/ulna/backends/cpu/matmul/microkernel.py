@@ -165,7 +165,7 @@ class Microkernel:
             (self.mac, layout), lambda: packing.pack(constant.matrix(), layout, lowering.weight_memory)
         )
         if lowering.on_packed:
-            lowering.on_packed(packed, constant.matrix, layout)
+            lowering.on_packed(packed, constant.unclipped, layout)
         (groups, blocks), block_bytes = packed.shape[:2], packed[0, 0].nbytes
         placement = tables.Placement.of_blocks(problem.group_shape, groups, blocks, block_bytes)
         return Weights(dtype, constant_address(packed), placement, block_bytes)

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+import numpy as np
+
 from ulna.backends.cpu.views import View
 from ulna.extents import deferred_int
 from ulna.ir import FLOAT32, Array, Node, Shape
@@ -35,6 +37,15 @@ class Runs:
         return -(-self.length // depth)
 
 
+class Outliers(NamedTuple):
+    """What some weights lost when they were clipped to signed bytes. `outliers.py` explains."""
+
+    places: Array
+    """Along K."""
+    excess: Array
+    """`[group, place, channel]`."""
+
+
 class ConstantWeights(NamedTuple):
     matrix: Callable[[], Array]
     """Makes the weights as `[group, K, channel]`. One group may stand for all."""
@@ -42,6 +53,14 @@ class ConstantWeights(NamedTuple):
     """Given a layout's key and a function that packs it, returns the one copy that all plans share."""
     fits_bytes: bool = False
     """Whether int8 holds them, though the instruction takes wider ones."""
+    outliers: Outliers | None = None
+
+    def unclipped(self) -> Array:
+        if self.outliers is None:
+            return self.matrix()
+        matrix = self.matrix().astype(np.int16)
+        matrix[:, self.outliers.places] += self.outliers.excess
+        return matrix
 
 
 @record
@@ -98,6 +117,10 @@ class Problem:
     @property
     def has_block_weights(self) -> bool:
         return isinstance(self.weights, BlockMatrix)
+
+    @property
+    def has_outliers(self) -> bool:
+        return isinstance(self.weights, ConstantWeights) and self.weights.outliers is not None
 
     @property
     def block_weights(self) -> BlockMatrix:
