@@ -147,10 +147,14 @@ class EpilogueEmitter:
     """Runs the epilogue on one tile's sums and stores the results.
 
     `channels` gives the channel of each of the block's lanes; those from `valid` up are padding.
-    The columns hold the bias and then each column operand, with one element for each lane.
+    The columns hold the bias and then each column operand, with one element for each lane. A kernel that has
+    registers to spare `keeps_columns` in them for the whole tile.
     """
 
-    def __init__(self, walk: Walk, accumulator: DType, channels: Sequence[int], valid: int) -> None:
+    def __init__(
+        self, walk: Walk, accumulator: DType, channels: Sequence[int], valid: int, keeps_columns: bool = False
+    ) -> None:
+        self._keeps_columns = keeps_columns
         self._walk, self._epilogue, self._channels, self._valid = walk, walk.epilogue, channels, valid
         self._loads_cost = walk.target.multiplies_lanes
         """Whether a load is an instruction of its own, rather than an operand."""
@@ -193,7 +197,7 @@ class EpilogueEmitter:
         (dtype, kind), lanes = self._epilogue.operands[term.detail], register.vector.lanes
         if kind == "column":
             first = self._column_starts[term.detail] // dtype.itemsize + register.first_lane
-            if self._loads_cost and term not in self._addends:
+            if self._keeps_columns or (self._loads_cost and term not in self._addends):
                 return self._load(self._walk.columns, first, dtype, lanes)
             return (self._walk.columns + first * dtype.itemsize).load(dtype, lanes)
         operand = 1 + self._epilogue.strided.index(term.detail)
