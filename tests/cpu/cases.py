@@ -150,6 +150,14 @@ def few_outputs(dice):
 
 
 @generator(*NUMBERS[:3])
+def half_a_vector_over(dice):
+    window, channels = dice.window(2), dice.pick(1, 3, 8, 13, 24, 50)
+    x, outputs = dice.image(window, channels), dice.pick(5, 8, 16, 20, 24, 40, 56, 72)
+    weights = dice.weights((outputs, *window.size, channels), 0, x, math.prod(window.size) * channels)
+    return dice.layer(Conv(window), x, *weights)
+
+
+@generator(*NUMBERS[:3])
 def conv_3x3(dice):
     return _unstrided(dice, (3, 3), dice.pick((1, 1), (1, 1), (2, 3)))
 

@@ -157,6 +157,13 @@ def test_threads_and_batches_change_no_bit(shape, dilation):
         assert {executable.run([x])[0].tobytes() for _ in range(20)} == {alone.tobytes()}
 
 
+def test_an_infinity_at_the_end_of_an_odd_run_stays_one():
+    op, x = Conv(Window((3, 3), (2, 2), (1, 1), ((0, 0),) * 2)), normal(1, 21, 21, 3)
+    filters = normal(8, 3, 3, 3)
+    x[0, 5, 6, 2] = x[0, 9, 13, 0] = np.inf
+    np.testing.assert_allclose(run(op, x, filters), in_float64(op, x, filters), atol=1e-4)
+
+
 def test_the_number_of_steps_does_not_grow_with_the_image():
     op = centred((3, 3))
     images = [normal(1, side, side, CHANNELS) for side in (32, 200)]

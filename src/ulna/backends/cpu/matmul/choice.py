@@ -12,6 +12,7 @@ from functools import lru_cache
 from ulna.backends.cpu.kernels.tiled import Epilogue
 from ulna.backends.cpu.lower.lowering import Lowering, cycles_for
 from ulna.backends.cpu.matmul.byte_pairs import BytePairs
+from ulna.backends.cpu.matmul.half_vectors import HalfVectors
 from ulna.backends.cpu.matmul.integer_blocks import IntegerBlocks
 from ulna.backends.cpu.matmul.matrix_instruction import MatrixInstruction
 from ulna.backends.cpu.matmul.microkernel import Microkernel, Tile, Work
@@ -30,6 +31,7 @@ from ulna.jit.targets import Mac, Target
 MICROKERNELS: tuple[type[Microkernel], ...] = (
     ZeroSkipping,
     OuterProduct,
+    HalfVectors,
     MatrixInstruction,
     BytePairs,
     Unpacked,

@@ -19,7 +19,7 @@ from ulna.extents import deferred, length
 from ulna.ir import Node
 from ulna.jit.language import Function, Variable
 from ulna.jit.targets import Mac, Target
-from ulna.jit.values import DType, Pointer, Vec
+from ulna.jit.values import I32, DType, Pointer, Vec
 from ulna.native.kernel import ADDRESS, NUMBER, Layout
 from ulna.records import record
 
@@ -94,6 +94,13 @@ def _count_to(count: int) -> tuple[int, ...]:
 def in_order(columns: int) -> tuple[int, ...]:
     """A `Microkernel.order` for so many columns, which may be free."""
     return deferred(_count_to, columns)
+
+
+def may_reorder(lowering: Lowering, problem: Problem) -> bool:
+    """Whether the order of additions may follow the vectors' width. That changes the last bits of floats."""
+    if problem.mac.accumulator == I32:
+        return True
+    return lowering.allow_fma and not problem.adds_in_order and problem.mac != lowering.target.half_mac
 
 
 @record

@@ -21,12 +21,13 @@ from ulna.backends.cpu.matmul.microkernel import (
     Weights,
     Work,
     in_order,
+    may_reorder,
 )
 from ulna.backends.cpu.matmul.problem import Problem
 from ulna.extents import deferred, surely_at_least
 from ulna.jit.targets import Mac, Target
 from ulna.jit.targets.portable import SEGMENT
-from ulna.jit.values import I32, Pointer, Vec
+from ulna.jit.values import Pointer, Vec
 from ulna.records import record
 
 _MAX_BLOCK_CHANNELS = 4
@@ -76,11 +77,9 @@ class SmallN(Microkernel):
     @classmethod
     def applies(cls, lowering: Lowering, problem: Problem) -> bool:
         target, mac = lowering.target, problem.mac
-        is_plain = mac.rows == 1 and not mac.paired and mac != target.half_mac
+        is_plain = mac.rows == 1 and not mac.paired
         is_narrow = surely_at_least(_MAX_VECTORS_OF_CHANNELS * target.lanes(mac.accumulator), problem.channels)
-        # The order of additions follows the vector's width, so floats come here only where their last bits may.
-        may_reorder = (lowering.allow_fma or mac.accumulator == I32) and not problem.adds_in_order
-        return problem.has_constant_weights and is_plain and is_narrow and may_reorder
+        return problem.has_constant_weights and is_plain and is_narrow and may_reorder(lowering, problem)
 
     @classmethod
     def _lanes(cls, target: Target, mac: Mac) -> int:
