@@ -49,7 +49,7 @@ ALL_PAGES = sorted({*MANUAL, *ROOT.glob("*.md"), *ROOT.glob("examples/*/*.md"), 
 
 @pytest.mark.parametrize("page", [page for page in MANUAL if program(page)], ids=name_of)
 def test_examples(page, tmp_path):
-    if sys.platform != "linux" and page.name == "libraries.md":
+    if sys.platform != "linux" and page.name == "ship-to-a-board.md":
         pytest.skip("its examples use Linux's names for libraries, and a delegate")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "page.py").write_text(PRELUDE + program(page), encoding="utf-8")

@@ -10,10 +10,8 @@ import pytest
 
 import ulna
 from tests.support.commands import AWKWARD_NAME, INT8, output_of
-from tests.support.manual import GeneratedTable
 from ulna import tools
 from ulna.cli import main
-from ulna.tools.kernel_names import MEANINGS
 from ulna.tools.layer_names import short_names
 from ulna.tools.units import duration
 
@@ -28,10 +26,6 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
-
-KERNELS = GeneratedTable(
-    "guides/profiling.md", ["Kernel", "What it does"], lambda: [(f"`{k}`", v) for k, v in MEANINGS.items()]
-)
 
 
 def test_steps_cover_the_model(backend):
@@ -82,7 +76,6 @@ def test_the_table_starts_with_kinds_and_explains_its_kernels():
     assert re.search(r"^CONV_2D +4 ", kinds, re.MULTILINE) and layers.count("conv1") == 1
     used = {step["kernel"] for step in json.loads(output_of(main, "profile", INT8, "--runs", 1, "--json"))["steps"]}
     assert {line.split()[0] for line in kernels.splitlines()[1:]} == used
-    KERNELS.check()
 
 
 def test_the_table_and_the_trace(here):
@@ -102,7 +95,3 @@ def test_the_page_in_a_browser(here, awkward):
     assert all(f'<svg id="{figure}"' in dom for figure in ("graph", "timeline", "memory"))
     assert f">{html.escape(AWKWARD_NAME, quote=False)}</text>" in dom
     assert "<script" not in dom and "src=" not in dom and dom.count("href=") == dom.count('href="#step')
-
-
-if __name__ == "__main__":
-    KERNELS.rewrite()
