@@ -437,16 +437,17 @@ class Pointer:
     def is_same(self, other: Pointer) -> Vec:
         return Vec(self.function, BOOL, 1, self.function.assign(f"icmp eq {self}, {other.ref}"))
 
-    def _mask(self, lanes: int) -> Vec | None:
-        """For an access that would take three or more pieces, where one masked instruction will do."""
-        if lanes.bit_count() < 3 or not self.function.target.has_masks:
+    def _mask(self, lanes: int, most_pieces: int = 2) -> Vec | None:
+        """For an access that would take more pieces than that, where one masked instruction will do."""
+        if lanes.bit_count() <= most_pieces or not self.function.target.has_masks:
             return None
         return self.function.constants([lane < lanes for lane in range(1 << lanes.bit_length())], BOOL)
 
     def load(self, dtype: DType, lanes: int = 1) -> Vec:
         if dtype == BOOL:
             return self.load(U8, lanes).cast(BOOL)
-        if mask := self._mask(int(lanes)):
+        is_part_of_a_register = lanes * dtype.itemsize < self.function.target.vector_bytes  # pieces would need joining
+        if mask := self._mask(int(lanes), 1 if is_part_of_a_register else 2):
             zeros = self.function.constant(0, dtype).spread(mask.lanes)
             return self.function.call(
                 f"llvm.masked.load.{_mangled(zeros)}.p0", [self, mask, zeros], dtype, mask.lanes

@@ -37,6 +37,20 @@ class Access(NamedTuple):
     column: int | None
 
 
+def transposed_squares(rows: Sequence[Vec]) -> Sequence[Vec]:
+    """The vectors are the rows of squares that lie side by side, and whose side is a power of two.
+
+    Each round alternates the elements of two rows' halves, which is one instruction within 16 bytes.
+    """
+    side, lanes = len(rows), rows[0].lanes
+    half = side // 2
+    low = [other + square + i for square in range(0, lanes, side) for i in range(half) for other in (0, lanes)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [first.shuffle((i + shift for i in low), second) for first, second in pairs for shift in (0, half)]
+    return rows
+
+
 @record
 class Tile:
     """A tensor's `height` × `width` elements at one position of the loops, as lanes in row-major order."""
@@ -148,25 +162,40 @@ class LoopNest:
             item = items + number * (4 * item_words)
             rows, columns, *offsets = (function.index((item + 4 * i).load(I32)) for i in range(item_words))
             origins = [address + offset for address, offset in zip(addresses, offsets, strict=True)]
+            of_item = self._unchanging(origins, row_strides, column_strides, across_rows=True)
             with function.loop(rows, step=self.height) as next_row:
                 row = next_row.at_most(rows - self.height) if self.height > 1 else next_row
                 starts = [origin + row * stride for origin, stride in zip(origins, row_strides, strict=True)]
+                loaded = of_item | self._unchanging(starts, row_strides, column_strides, across_rows=False)
                 with function.loop(1 if self.one_tile_wide else columns, step=self.width) as column:
                     if self.width > 1 and not self.one_tile_wide:
                         column = column.at_most(columns - self.width)
                     tensors = zip(self.tensors, starts, row_strides, column_strides, strict=True)
                     tiles = [self._tile(*tensor, column) for tensor in tensors]
-                    body(tiles, partial(self._evaluate, kernel, tiles, parameters))
+                    body(tiles, partial(self._evaluate, kernel, tiles, parameters | loaded))
         kernel.finish()
+
+    def _unchanging(
+        self, starts: Sequence[Pointer], row_strides: Sequence[Vec], column_strides: Sequence[Vec], across_rows: bool
+    ) -> dict[Term, Vec]:
+        """The loads that are the same all along a row, and either are or aren't the same in every row.
+
+        LLVM can't move them out of the loops, since for all it knows a store could change them.
+        """
+        loads = {}
+        for term in (term for term in self.expression if term.op == "load"):
+            i = 1 + _position(term)
+            access = self.tensors[i]
+            if access.column == 0 and (access.row == 0) == across_rows:
+                loads[term] = Tile(access, self.height, self.width, starts[i], row_strides[i], column_strides[i]).load()
+        return loads
 
     def _tile(self, access: Access, row_start: Pointer, row_bytes: Vec, column_bytes: Vec, column: Vec) -> Tile:
         if access.column is not None:
             column_bytes = column.constant(access.column * access.dtype.itemsize)
         return Tile(access, self.height, self.width, row_start + column * column_bytes, row_bytes, column_bytes)
 
-    def _evaluate(
-        self, kernel: Kernel, tiles: Sequence[Tile], parameters: dict[Term, Vec], given: Vec | None
-    ) -> list[Vec]:
+    def _evaluate(self, kernel: Kernel, tiles: Sequence[Tile], ready: dict[Term, Vec], given: Vec | None) -> list[Vec]:
         def supply(term: Term, args: Sequence[Vec]) -> Vec:
             if own := own_term(kernel, term, args):
                 return own
@@ -177,7 +206,7 @@ class LoopNest:
                 return args[0].intrinsic("fma", *args[1:])
             if term.op == "offset":
                 return _checked_offset(*args)
-            return parameters[term] if term.op == "parameter" else tiles[1 + _position(term)].load(*args)
+            return ready[term] if term in ready else tiles[1 + _position(term)].load(*args)
 
         last = self.expression[-1]
         wanted = last.args if last.op in ("require", "scatter") else [len(self.expression) - 1]

@@ -18,11 +18,14 @@ conversions in four, and is exact if they are equal. So the mean of a constant r
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import TypeAlias
 
-from ulna.backends.cpu.kernels.loop_nest import Body, Evaluate, LoopNest, Tile
+import numpy as np
+
+from ulna.backends.cpu.kernels.loop_nest import Body, Evaluate, LoopNest, Tile, transposed_squares
 from ulna.codegen.formulas import FORMULAS
-from ulna.jit.values import F32, F64, I32, DType, Vec
+from ulna.jit.values import F32, F64, I32, DType, Vec, join
 from ulna.native.kernel import ADDRESS, NUMBER, Kernel, Layout
 from ulna.ops.reduction import extremes
 from ulna.records import record
@@ -138,8 +141,7 @@ class _Runs:
         best_position = function.variable(function.constant(0, I32).spread(self._lanes))
         with function.loop(self._length) as position:
             x, so_far = source.load(position * self._stride).cast(dtype), best.get()
-            is_no_better = x <= so_far if self._spec.kind == "argmax" else x >= so_far  # false if `x` is NaN
-            wins = ~is_no_better & so_far.equals(so_far)
+            wins = _wins(self._spec.kind.removeprefix("arg"), x, so_far)
             best.set(wins.select(x, so_far))
             best_position.set(wins.select(position.cast(I32), best_position.get()))
         return best_position.get()
@@ -156,6 +158,12 @@ class _Runs:
         return self._reduce(source, "min", I32, position_if_best)
 
 
+def _wins(kind: str, x: Vec, so_far: Vec) -> Vec:
+    """Whether `x` is a new `max` or `min`, or the first NaN."""
+    is_no_better = x <= so_far if kind == "max" else x >= so_far  # false if `x` is NaN
+    return ~is_no_better & so_far.equals(so_far)
+
+
 def _square(x: Vec) -> Vec:
     return x * x
 
@@ -170,6 +178,77 @@ def across_lanes(vector: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
 def _identity(kind: str, dtype: DType) -> float:
     lowest, highest = extremes(dtype)
     return {"max": lowest, "max_of_numbers": lowest, "min": highest, "prod": 1}.get(kind, 0)
+
+
+@record
+class FewTerms(LoopNest):
+    """A reduction across results with so few terms that loops over them would cost more than they do."""
+
+    kind: str
+    accumulator: DType
+    terms: int
+
+    @property
+    def layout(self) -> Layout:
+        return {**super().layout, "offsets": [NUMBER] * self.terms}
+
+    def prepare(self, kernel: Kernel) -> Body:
+        offsets, combine = kernel.numbers("offsets"), FORMULAS[_COMBINERS[self.kind]]
+        dtype = next(term.dtype for term in self.expression if term.op == "input")
+
+        def body(tiles: Sequence[Tile], evaluate: Evaluate) -> None:
+            terms = (tiles[-1].load(offset).cast(self.accumulator) for offset in offsets)
+            tiles[0].store(*evaluate(reduce(combine, terms).cast(dtype)))
+
+        return body
+
+
+@record
+class ShortSearch(LoopNest):
+    """The position of the extreme in a short contiguous run, such as a pixel's classes, with a result in each lane.
+
+    A `piece` of each lane's run is loaded at once, and the pieces are transposed in registers. The last piece
+    overlaps the one before, which is harmless, since an element that has lost once loses again.
+    """
+
+    kind: str
+    piece: int
+
+    @property
+    def layout(self) -> Layout:
+        return {**super().layout, "length": NUMBER}
+
+    def prepare(self, kernel: Kernel) -> Body:
+        function, length = kernel.function, kernel.number("length")
+        position_type = np.dtype(f"uint{8 * self.tensors[-1].dtype.itemsize}")  # in lanes as wide as the elements'
+
+        def body(tiles: Sequence[Tile], evaluate: Evaluate) -> None:
+            source = tiles[-1]
+            lowest, highest = extremes(source.access.dtype)
+            worst = function.constant(lowest if self.kind == "max" else highest, source.access.dtype)
+            best = function.variable(worst.spread(self.width))
+            best_position = function.variable(function.constant(0, position_type).spread(self.width))
+            with function.loop(length, step=self.piece) as next_start:
+                start = next_start.at_most(length - self.piece)
+                first_position = start.cast(position_type).spread(self.width)
+                for place, x in enumerate(self._transposed(source, start)):
+                    wins = _wins(self.kind, x, best.get())
+                    best.set(wins.select(x, best.get()))
+                    best_position.set(wins.select(first_position + place, best_position.get()))
+            tiles[0].store(*evaluate(best_position.get().cast(I32)))
+
+        return body
+
+    def _transposed(self, source: Tile, start: Vec) -> list[Vec]:
+        """For each place in the piece that begins at `start`, its element of every lane's run."""
+        dtype, piece = source.access.dtype, self.piece
+        place, pieces = source.start + start * dtype.itemsize, []
+        for _ in range(self.width):
+            pieces.append(place.load(dtype, piece))
+            place = (place + source.column_bytes).opaque()  # or LLVM keeps every lane's offset, on the stack
+        pieces += pieces[-1:] * (piece - self.width)  # a narrower tile repeats its last run
+        squares = transposed_squares([join(pieces[row::piece]) for row in range(piece)])
+        return [vector.part(0, self.width) for vector in squares]
 
 
 @record

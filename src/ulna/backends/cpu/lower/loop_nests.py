@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,15 @@ _MAX_NEAR_STRIDE = 4
 _ITEM_CYCLES = 6_000
 _COPIED_BYTES = 64
 """A narrow expression moves at least this much at a time."""
+
+Style: TypeAlias = Literal["any", "row", "pixels", "exact", "scalar"]
+"""What tiles a nest may have:
+
+- `row`: part of one row
+- `pixels`: whole rows if those are short, so that no element is visited twice
+- `exact`: part of one row, in order and with no overlap
+- `scalar`: single elements
+"""
 
 
 class Loops(NamedTuple):
@@ -70,18 +79,20 @@ def _access(dtype: DType, strides: tuple[int, int], tile: tuple[int, int], is_ou
     (row, column), (height, width) = map(_if_fixed, strides), map(_if_fixed, tile)
     if height == 1:
         is_near = column is not None and (column == 1 or (abs(column) <= _MAX_NEAR_STRIDE and not is_output))
-        return Access(dtype, None, column if is_near and width != 1 else None)
+        return Access(dtype, 0 if row == column == 0 else None, column if is_near and width != 1 else None)
     if None not in (row, column) and (row, column) in ((width, 1), (1, height)):
         return Access(dtype, row, column)
     return Access(dtype, row if row in (0, 1) else None, column if column in (0, 1) else None)
 
 
-def _tile(rows: int, columns: int, lanes: int, best: int, style: str, transposes: bool) -> tuple[int, int]:
+def _tile(rows: int, columns: int, lanes: int, best: int, style: Style, transposes: bool) -> tuple[int, int]:
     """The height and the width."""
     if style == "scalar":
         return 1, 1
     if style == "exact":
         return 1, deferred_int(math.gcd, columns, best, within=(1, best))
+    if style == "pixels" and not is_free(columns) and columns <= best:
+        return _tile_side(rows, power_of_two_within(best // int(columns))), int(columns)
     is_narrow = not is_free(columns) and columns < lanes
     if style == "any" and (transposes or is_narrow) and rows > 1 and columns > 1:
         return _tile_side(rows, lanes), _tile_side(columns, lanes)
@@ -91,12 +102,9 @@ def _tile(rows: int, columns: int, lanes: int, best: int, style: str, transposes
 
 @lru_cache(maxsize=256)
 def _loops(
-    shape: Shape, strides: tuple[Shape, ...], dtypes: tuple[DType, ...], lanes: int, best: int, style: str
+    shape: Shape, strides: tuple[Shape, ...], dtypes: tuple[DType, ...], lanes: int, best: int, style: Style
 ) -> Loops:
-    """`lanes` fill a register, and a tile of `best` elements is the fastest.
-
-    The `style` is `any`, `row` for tiles of one row, `exact` if they must not overlap either, or `scalar`.
-    """
+    """`lanes` fill a register, and a tile of `best` elements is the fastest."""
     if style != "exact":  # the order is free, so follow the output's
         order = sorted(range(len(shape)), key=lambda axis: -abs(example(strides[0][axis])))
         shape, strides = tuple(shape[i] for i in order), tuple(tuple(own[i] for i in order) for own in strides)
@@ -178,7 +186,7 @@ class Reducing:
     kernel: Callable[..., LoopNest]
     arguments: Arguments
     count: int
-    along_run: bool
+    style: Style
 
 
 def add_loop_nest(
@@ -200,16 +208,16 @@ def add_loop_nest(
     lanes = lowering.target.vector_bytes // max(widest, 4)
     cycles = vector_cycles(expression)
     registers = 1 if cycles > 100 else 4 if reducing or output.dtype.itemsize == 1 or is_slow(expression) else 2
-    best = max(lanes * registers, _COPIED_BYTES // widest)
+    best = max(
+        lanes * registers, _COPIED_BYTES // widest, lowering.target.lanes(reducing.source.dtype) if reducing else 1
+    )
     reduced = reducing.count if reducing else 0
     elements = math.prod(output.shape)
     all_cycles = cycles_for(elements, (cycles + 1) / lanes) + cycles_for(elements * reduced, 0.7 / lanes)
 
     loaded = [views[1 + term.detail] for term in expression if term.op == "load" and isinstance(term.detail, int)]
     gathers = any(term.op == "fetch" for term in expression) and any(any(view.strides) for view in loaded)
-    style = (
-        "exact" if exact else "scalar" if reducing and reducing.along_run else "row" if gathers or reducing else "any"
-    )
+    style: Style = "exact" if exact else reducing.style if reducing else "row" if gathers else "any"
     loops = _loops(output.shape, tuple([view.strides for view in views]), dtypes, lanes, best, style)
     items, count = _items(loops, elements, all_cycles, lowering.options.threads)
 

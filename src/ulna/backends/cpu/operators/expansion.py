@@ -6,7 +6,9 @@ import numpy as np
 
 from ulna.backends.cpu.operators.op_table import Expansion, implementation
 from ulna.backends.cpu.passes.activations import recognise_swish
+from ulna.backends.cpu.passes.pooling import separate_max_pool
 from ulna.backends.cpu.passes.reordering import reorder_sums
+from ulna.backends.cpu.passes.resampling import interpolate_levels
 from ulna.extents import has_free
 from ulna.ir import Node, Op, Value
 from ulna.ops import Conv, MatMul, TransposedConv, constant
@@ -46,4 +48,4 @@ def legalize(r: Rewriter, node: Node, op: Op) -> Value | Sequence[Value] | None:
 
 
 def expand(r: Rewriter) -> None:
-    r.sweep([recognise_swish, reorder_sums, legalize])
+    r.sweep([recognise_swish, separate_max_pool, interpolate_levels, reorder_sums, legalize])

@@ -3,7 +3,7 @@
 import math
 import operator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ulna.backends.cpu.lower.loop_nests import add_loop_nest
 from ulna.backends.cpu.lower.lowering import Arguments, Lowering
 from ulna.backends.cpu.lower.movement import copy, dense, finish
 from ulna.backends.cpu.lower.shape_data import shape_data
-from ulna.backends.cpu.passes.resampling import Interpolate
+from ulna.backends.cpu.passes.resampling import Resample
 from ulna.backends.cpu.views import Address, Buffer, View
 from ulna.codegen.expression import ExpressionBuilder, Number
 from ulna.codegen.fusion import Group
@@ -83,7 +83,7 @@ def _picked(lowering: Lowering, builder: ExpressionBuilder, view: View, indices:
     coordinates = [lowering.view(indices).slice(len(rows), range(axis, axis + 1)) for axis in range(depth)]
     aligned = [_spanning(column, len(rows), 1, (1,) * (len(view.shape) - depth)) for column in coordinates]
     offsets = [byte_offset(lowering, builder, column, view, axis) for axis, column in enumerate(aligned)]
-    return _spanning(view, 0, depth, tuple(rows)), reduce(lambda a, b: builder.map("add", a, b), offsets)
+    return _spanning(view, 0, depth, tuple(rows)), reduce(partial(builder.map, "add"), offsets)
 
 
 def gather_nd(lowering: Lowering, group: Group, op: GatherND) -> None:
@@ -110,22 +110,27 @@ def _samples(resize: Resize, old: int, new: int, stride: int) -> tuple[Array, ..
     return first * stride, 1 - share, second * stride, share
 
 
-def interpolate(lowering: Lowering, group: Group, op: Interpolate) -> None:
-    (x,), builder, extent = group.nodes[0].inputs, lowering.expression(), op.resize.shape[op.axis]
-    view = lowering.view(x)
-    dtype, source = np.result_type(x.storage.real_dtype, np.float32), _spanning(view, op.axis, 1, (extent,))
-    samples = deferred(_samples, replace(op.resize, shape=()), x.shape[op.axis], extent, view.byte_strides[op.axis])
-    along_axis = (extent, *[1] * (x.rank - op.axis - 1))
+def resample(lowering: Lowering, group: Group, op: Resample) -> None:
+    (x,), builder, shape = group.nodes[0].inputs, lowering.expression(), group.nodes[0].output.shape
+    view, sampling = lowering.view(x), replace(op.resize, shape=())
+    source = view.strided(shape, [0 if axis in op.axes else stride for axis, stride in enumerate(view.strides)])
 
-    def sampled(place: int, dtype: DType) -> int:
+    def sampled(axis: int, place: int, dtype: DType) -> int:
+        samples = deferred(_samples, sampling, x.shape[axis], shape[axis], view.byte_strides[axis])
         numbers: Any = deferred(operator.getitem, samples, place)
-        return shape_data(lowering, builder, numbers, along_axis, dtype)
+        return shape_data(lowering, builder, numbers, (shape[axis], *[1] * (x.rank - axis - 1)), dtype)
 
-    def weighted(place: int) -> int:
-        number = fetch(lowering, builder, x, source, sampled(place, INT32))
-        return builder.map("mul", builder.real(number), sampled(place + 1, dtype))
+    def weighted(axis: int, place: int) -> int:
+        real = builder.real(fetch(lowering, builder, x, source, sampled(axis, place, INT32)))
+        return builder.map("mul", real, sampled(axis, place + 1, np.result_type(x.storage.real_dtype, np.float32)))
 
-    finish(lowering, group, builder, Number(builder.map("add", weighted(0), weighted(2))))
+    if sampling.method == "linear":
+        (axis,) = op.axes
+        number = Number(builder.map("add", weighted(axis, 0), weighted(axis, 2)))
+    else:
+        offset = reduce(partial(builder.map, "add"), [sampled(axis, 0, INT32) for axis in op.axes])
+        number = fetch(lowering, builder, x, source, offset)
+    finish(lowering, group, builder, number)
 
 
 def suppress(lowering: Lowering, group: Group, op: NonMaxSuppression) -> None:

@@ -75,7 +75,7 @@ _TABLE: dict[type[Op], Kernel | Expansion] = {
     RmsNorm: Expansion(normalization.rms_norm),
     ops.CumSum: Kernel(reduction.running_sum, all_computable, writes="as read"),
     ops.Resize: Expansion(resampling.resize),
-    resampling.Interpolate: Kernel(indexing.interpolate, takes_epilogue=True),
+    resampling.Resample: Kernel(indexing.resample, takes_epilogue=True),
     ops.Gather: Kernel(indexing.gather, takes_epilogue=True),
     ops.GatherND: Kernel(indexing.gather_nd, takes_epilogue=True),
     ops.ScatterND: Kernel(indexing.scatter_nd, all_computable, writes="as read"),

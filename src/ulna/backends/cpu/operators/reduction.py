@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ulna.backends.cpu.kernels.choose_scale import RangeScale
-from ulna.backends.cpu.kernels.reduction import Reduction, RunningSums
-from ulna.backends.cpu.lower.loop_nests import Reducing, add_loop_nest, power_of_two_tile
+from ulna.backends.cpu.kernels.reduction import FewTerms, Reduction, RunningSums, ShortSearch
+from ulna.backends.cpu.lower.loop_nests import Reducing, add_loop_nest, power_of_two_tile, power_of_two_within
 from ulna.backends.cpu.lower.lowering import Arguments, Lowering, cycles_for, table_for
 from ulna.backends.cpu.lower.movement import copied, finish, padded
 from ulna.backends.cpu.lower.shape_data import shape_data
@@ -27,8 +27,10 @@ from ulna.codegen.expression import (
 )
 from ulna.codegen.fusion import Group
 from ulna.codegen.terms import FLOAT64
-from ulna.extents import deferred, example, has_free, is_free, minimum, span, surely_equal
+from ulna.extents import deferred, example, has_free, is_free, minimum, span, surely_at_least, surely_equal
 from ulna.ir import FLOAT32, INT32, INT64, Array, DType, Shape, Value, is_float
+from ulna.jit.targets.portable import SEGMENT
+from ulna.jit.values import I16
 from ulna.ops import ArgReduce, Builder, CumSum, Pool, Reduce, constant
 from ulna.ops.dynamic_quantization import ChooseScale
 from ulna.ops.reduction import extremes
@@ -36,6 +38,7 @@ from ulna.ops.reduction import extremes
 _MAX_LANES_ALONG_RUN = 32
 _MIN_LANES_ALONG_RUN = 8
 _MIN_SEARCHED_RUN = 64
+_MAX_UNROLLED_TAPS = 16
 _CYCLES_FOR_A_SCALE = 40
 _MAX_FLOAT32_TERMS = 64
 """Each lane of a float32 accumulator takes at most this many terms. Longer sums are in float64."""
@@ -91,7 +94,17 @@ def _reducing(kind: str, accumulator: DType, source: View, terms: _Terms) -> Red
         "length": terms.length,
         "stride": terms.stride * itemsize,
     }
-    return Reducing(source, kernel, arguments, terms.size, along_run)
+    return Reducing(source, kernel, arguments, terms.size, "scalar" if along_run else "row")
+
+
+def _unrolled(lowering: Lowering, kind: str, accumulator: DType, source: View, terms: _Terms) -> Reducing:
+    offsets = [0]
+    for extent, (stride,) in (*terms.outer, (terms.length, (terms.stride,))):
+        offsets = [offset + i * stride * source.dtype.itemsize for offset in offsets for i in range(extent)]
+    kernel = partial(FewTerms, kind=kind, accumulator=accumulator, terms=len(offsets))
+    channels = source.shape[-1]
+    loads_cheaply = not is_free(channels) and (lowering.target.has_masks or int(channels).bit_count() <= 2)
+    return Reducing(source, kernel, {"offsets": offsets}, len(offsets), "pixels" if loads_cheaply else "row")
 
 
 def _float_sum_type(count: int, lanes: int) -> DType:
@@ -229,17 +242,31 @@ def running_sum(lowering: Lowering, group: Group, op: CumSum) -> None:
     }
     source = _first_along(view, (op.axis,))
     is_contiguous = any(surely_equal(view.strides[op.axis], step) for step in (1, -1))
-    lines = Reducing(source, partial(RunningSums, accumulator=accumulator), arguments, length, is_contiguous)
+    kernel = partial(RunningSums, accumulator=accumulator)
+    lines = Reducing(source, kernel, arguments, length, "scalar" if is_contiguous else "row")
     result = builder.cast(builder.term("input", accumulator), output.dtype)
     add_loop_nest(lowering, builder, result, _first_along(output, (op.axis,)), reducing=lines)
+
+
+def _suits_short_search(source: View, terms: _Terms) -> bool:
+    """Runs of up to four elements load a tile at a time as they are. Past 256, a byte can't hold a position."""
+    is_short = not is_free(terms.length) and 4 < terms.length <= 256
+    fills_lanes = not surely_at_least(SEGMENT - 1, math.prod(source.shape))
+    compares_as_held = source.dtype == FLOAT32 or source.dtype.kind in "iu"
+    return is_short and fills_lanes and compares_as_held and surely_equal(terms.stride, 1)
 
 
 def arg_reduce(lowering: Lowering, group: Group, op: ArgReduce) -> None:
     x, builder = group.nodes[0].inputs[0], lowering.expression()
     source, terms = _along_axes(lowering.view(x), (op.axis,))
-    is_narrow_integer = source.dtype.kind in "biu" and source.dtype.itemsize < 4
-    accumulator = INT32 if is_narrow_integer else _accumulator_type(x, source, op.kind, terms)
-    reducing = _reducing(f"arg{op.kind}", accumulator, source, terms)
+    if _suits_short_search(source, terms):
+        piece = power_of_two_within(min(int(terms.length), SEGMENT // source.dtype.itemsize))
+        kernel = partial(ShortSearch, kind=op.kind, piece=piece)
+        reducing = Reducing(source, kernel, {"length": terms.length}, terms.length, "row")
+    else:
+        is_narrow_integer = source.dtype.kind in "biu" and source.dtype.itemsize < 4
+        accumulator = INT32 if is_narrow_integer else _accumulator_type(x, source, op.kind, terms)
+        reducing = _reducing(f"arg{op.kind}", accumulator, source, terms)
     finish(lowering, group, builder, Number(builder.term("input", INT32)), reducing)
 
 
@@ -263,6 +290,10 @@ def pool(lowering: Lowering, group: Group, op: Pool) -> None:
         group.output.shape, [batch_stride, *map(operator.mul, spatial, window.strides), channel_stride]
     )
     terms = _terms(window.size, list(map(operator.mul, spatial, window.dilations)))
-    accumulator = _accumulator_type(x, view, op.kind, terms)
-    reducing = _reducing(op.kind.replace("mean", "sum"), accumulator, source, terms)
+    accumulator, kind = _accumulator_type(x, view, op.kind, terms), op.kind.replace("mean", "sum")
+    if not is_free(terms.size) and terms.size <= _MAX_UNROLLED_TAPS:
+        is_sum_of_bytes = kind == "sum" and x.quantization is not None and x.dtype.itemsize == 1
+        reducing = _unrolled(lowering, kind, I16 if is_sum_of_bytes else accumulator, source, terms)
+    else:
+        reducing = _reducing(kind, accumulator, source, terms)
     _finish(lowering, group, reducing, accumulator, op.kind, _pool_divisors(op, x, group.output))

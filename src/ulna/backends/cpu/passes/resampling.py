@@ -1,49 +1,66 @@
-"""Resizing, and padding with copies of the edges, as gathers and interpolations along one axis at a time."""
+"""Resizing, and padding with copies of the edges, as gathers and interpolations."""
 
-from dataclasses import replace
+import math
 
 import numpy as np
 
 from ulna.backends.cpu.passes.operands import is_narrow_float
-from ulna.extents import surely_same
-from ulna.ir import FLOAT32, Array, Storage, TensorType, Value
+from ulna.extents import is_free, surely_same
+from ulna.ir import FLOAT32, Array, Node, Quantization, Shape, Storage, TensorType, Value
+from ulna.memory import ALIGNMENT
 from ulna.ops import Builder, Pad, Resize
 from ulna.ops.builder import PadMode
-from ulna.ops.checks import float_storage
 from ulna.ops.families import Opaque
+from ulna.passes.matching import per_axis
+from ulna.passes.rewrite import Rewriter, rule
 from ulna.records import record
 
 
 @record
-class Interpolate(Opaque):
-    """`resize` along one axis."""
+class Resample(Opaque):
+    """`resize` along some of its axes, or along just one if it interpolates."""
 
     resize: Resize
-    axis: int
+    axes: Shape
 
     def infer(self, *operands: TensorType) -> TensorType:
-        (x,), axis = operands, self.axis
-        return TensorType((*x.shape[:axis], self.resize.shape[axis], *x.shape[axis + 1 :]), float_storage(x))
-
-
-def _neighbours(sampling: Resize, old: int, new: int) -> Array:
-    return sampling.samples(old, new)[0]
+        (x,) = operands
+        shape = tuple(self.resize.shape[axis] if axis in self.axes else n for axis, n in enumerate(x.shape))
+        return TensorType(shape, self.resize.infer(x).storage)
 
 
 def _copies(extent: int, pads: tuple[int, int], mode: PadMode) -> Array:
     return np.pad(np.arange(extent), pads, mode)
 
 
+@rule(Resize)
+def interpolate_levels(r: Rewriter, node: Node, op: Resize) -> Value | None:
+    """Where the scale stays the same it cancels, which saves a division and keeps ties exact."""
+    (x,), quantization = node.inputs, node.output.quantization
+    if op.method != "linear" or not quantization or x.storage != node.output.storage:
+        return None
+    if per_axis(x) or quantization.scale == 1:
+        return None
+    levels = r.reinterpret(x, Quantization(1, quantization.zero_point))
+    return r.reinterpret(r.apply(op, levels, storage=levels.storage), quantization)
+
+
+def _grows_in_one_pass(op: Resize, x: Value, axes: Shape) -> bool:
+    """Whether it copies whole cache lines of channels. Narrower pixels are better copied a row at a time."""
+    if op.method == "linear" or len(axes) < 2:
+        return False
+    pixel_bytes = math.prod(x.shape[axes[-1] + 1 :]) * x.dtype.itemsize
+    return not is_free(pixel_bytes) and pixel_bytes % ALIGNMENT == 0
+
+
 def resize(b: Builder, op: Resize, x: Value) -> Value:
-    """One axis at a time. Outer axes copy whole rows, so they shrink first and grow last."""
-    shrinking = [axis for axis in range(x.rank) if op.shape[axis] < x.shape[axis]]
-    growing = [axis for axis in range(x.rank) if op.shape[axis] > x.shape[axis]]
-    for axis in (*shrinking, *reversed(growing)):
-        if op.method == "linear":
-            x = b.apply(Interpolate(op, axis), x, storage=Storage(FLOAT32) if is_narrow_float(x) else None)
-        else:
-            old, new = x.shape[axis], op.shape[axis]
-            x = b.gather(x, b.index_table(_neighbours, [replace(op, shape=()), old, new], new), axis)
+    """Outer axes copy whole rows, so they shrink first and grow last."""
+    passes: list[Shape] = [(axis,) for axis in range(x.rank) if op.shape[axis] < x.shape[axis]]
+    growing = tuple(axis for axis in range(x.rank) if op.shape[axis] > x.shape[axis])
+    passes += [growing] if _grows_in_one_pass(op, x, growing) else [(axis,) for axis in reversed(growing)]
+    widens = op.method == "linear" and is_narrow_float(x)
+    for axes in passes:
+        x = b.apply(Resample(op, axes), x, storage=Storage(FLOAT32) if widens else None)
     return x
 
 
