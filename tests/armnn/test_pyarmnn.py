@@ -22,8 +22,8 @@ NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]\d+)?")
 @pytest.fixture
 def compare(capsys, monkeypatch):
     """Runs a program here and on the real PyArmNN. The lines that match `pattern` must agree, numbers nearly."""
-    if not Path("/usr/lib/python3/dist-packages/pyarmnn").is_dir():
-        pytest.skip("install python3-pyarmnn and libarmnn-cpuref-backend22")
+    if sys.platform != "linux" or not Path("/usr/lib/python3/dist-packages/pyarmnn").is_dir():
+        pytest.skip("needs Debian's python3-pyarmnn and libarmnn-cpuref-backend22")
 
     def run(program, *arguments, pattern=""):
         command = [str(item) for item in (program, *arguments)]

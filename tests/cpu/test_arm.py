@@ -11,6 +11,7 @@ from benchmarks import emulated
 from tests.cpu.cases import GENERATORS, HALF_OF_NAMES, NAMES, case
 from tests.cpu.harness import check
 from tests.cpu.objects import CROSS_TARGETS, run_in_c
+from tests.support.systems import needs_arm_python
 
 DIGITS = Path(__file__).parents[2] / "examples/digits/digits_int8.tflite"
 FAMILIES = sorted({name.partition("-")[0] for name in GENERATORS})
@@ -35,10 +36,6 @@ x = np.arange(9, dtype=np.float32)
 (y,) = Guarded(cpu(), graph_of(lambda b, x: b.map("atan2", x, b.map("sin", x)), tensor(x.shape))).run([x])
 assert np.allclose(y, np.arctan2(x, np.sin(x))), "a call of the C library went wrong"
 """
-
-needs_arm_python = pytest.mark.skipif(
-    not emulated.PYTHON.exists(), reason="needs the AArch64 Python that scripts/setup-arm installs"
-)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -13,10 +13,10 @@ from tests.cpu.cases import Dice, case
 from tests.cpu.harness import run
 from tests.cpu.objects import build, build_jobs, run_in_c, run_jobs, sme2_emulator, write_object
 from tests.cpu.sme2_cases import LAYERS, always_on_the_unit, convolution, kernels_of, layer, product, unit_kernels
-from tests.cpu.test_arm import needs_arm_python
 from tests.library.building import RUNNER, c_program, convolutions
 from tests.support import tflite_models
 from tests.support.onnx_models import floats, written
+from tests.support.systems import needs_arm_python
 from ulna import tools
 from ulna.backends.cpu.matmul.unit.costs import HEIGHTS
 from ulna.jit import compiler

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import emulated
+
 
 def needs_posix(feature):
     return pytest.mark.skipif(os.name != "posix", reason=f"needs POSIX's {feature}")
@@ -27,3 +29,7 @@ def _makes_links():
 
 
 needs_links = pytest.mark.skipif(not _makes_links(), reason="needs symbolic links")
+needs_arm_python = pytest.mark.skipif(
+    sys.platform != "linux" or not emulated.PYTHON.exists(),
+    reason="needs the AArch64 Python that scripts/setup-arm installs on Linux",
+)
