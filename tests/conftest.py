@@ -9,6 +9,7 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
+pytest_plugins = ["tests.support.missing_oracles"]
 
 
 def pytest_addoption(parser):

@@ -2,7 +2,6 @@ import sys
 
 import pytest
 
-from tests.library.building import library_of
 from tests.support.commands import INT8
 
 
@@ -15,4 +14,6 @@ def linux():
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
     """The example's library, which is a delegate too. `ulna.h` lies beside it."""
+    from tests.library.building import library_of  # here, since it needs LiteRT and a conftest.py can't skip
+
     return library_of(INT8, tmp_path_factory.mktemp("digits"), delegate=True)

@@ -1,5 +1,4 @@
 import pytest
-from ai_edge_litert.tools import flatbuffer_utils
 
 import ulna
 from tests.support.commands import AWKWARD_NAME, INT8
@@ -14,6 +13,8 @@ def digits():
 @pytest.fixture
 def awkward(tmp_path):
     """The digit classifier, with markup for the name of its input, first layer and output."""
+    from ai_edge_litert.tools import flatbuffer_utils  # here, so that only this fixture's tests need LiteRT
+
     model = flatbuffer_utils.read_model(str(INT8))
     graph = model.subgraphs[0]
     graph.tensors[graph.operators[0].outputs[0]].name = AWKWARD_NAME
