@@ -1,9 +1,12 @@
 """`ulna.open_library`."""
 
+import ctypes
 import os
 import pickle
+import statistics
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from tests.library.building import convolutions, counter, library_of
 from tests.support.commands import FLOAT, INT8, complaint_of, output_of
 from tests.support.tflite_models import Graph, Op, build, fed, result
 from ulna.cli import main
+from ulna.library.opening import Image
 
 PICTURE = np.random.default_rng(0).integers(-128, 128, (1, 28, 28, 1), np.int8)
 
@@ -110,6 +114,26 @@ def test_threads_give_the_same_bits_in_contexts_and_in_a_child_and_end_with_the_
     assert os.waitpid(child, 0)[1] == 0
     library.close()
     assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+class HeapUse(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (("before", ctypes.c_size_t * 7), ("allocated", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+
+def test_threads_that_have_slept_leave_no_memory_behind(tmp_path):
+    if not (heap_use := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        pytest.skip("needs glibc 2.33")
+    heap_use.restype = HeapUse
+    image, growth = Image(str(library_of(build(convolutions()), tmp_path))), []
+    for _ in range(100):
+        before = heap_use().allocated
+        threads = image.descriptor.start_threads(2)
+        time.sleep(0.003)
+        image.descriptor.stop_threads(threads)
+        growth.append(heap_use().allocated - before)
+    assert statistics.median(growth) == 0
 
 
 def test_a_replaced_file_is_opened_anew_while_the_old_one_runs_on(digits, tmp_path):

@@ -123,8 +123,8 @@ def test_the_system_has_every_function_that_the_most_basic_target_calls(triple):
 
 BIONIC_AT_LEVEL_21 = {
     *("pthread_create", "pthread_join", "pthread_sigmask", "sigfillset", "sigdelset", "sched_yield", "getpid"),
-    *("pthread_mutex_init", "pthread_mutex_lock", "pthread_mutex_unlock"),
-    *("pthread_cond_init", "pthread_cond_wait", "pthread_cond_broadcast"),
+    *("pthread_mutex_init", "pthread_mutex_lock", "pthread_mutex_unlock", "pthread_mutex_destroy"),
+    *("pthread_cond_init", "pthread_cond_wait", "pthread_cond_broadcast", "pthread_cond_destroy"),
     *("clock_gettime", "getauxval", "posix_memalign", "free", "memcpy", "memset"),
 }
 

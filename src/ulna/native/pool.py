@@ -170,6 +170,15 @@ class StopWorkers:
         function.leave()
 
 
+def destroy_locks(function: Function, pool: Pointer) -> None:
+    """For a stopped pool that no run can reach any more.
+
+    A library names no symbol versions, so it gets glibc's oldest condition, which holds memory. Code in this process
+    gets the newest, and there a run may still reach a pool that is closed.
+    """
+    system_calls(function).destroy(pool + _MUTEX, pool + _CONDITION)
+
+
 _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
 _Stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 

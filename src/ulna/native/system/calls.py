@@ -16,7 +16,20 @@ from ulna.native.system.interface import CRASH_SIGNALS, SIGNAL_SET_BYTES
 _NANOSECONDS_PER_SECOND = 10**9
 
 # Arm's features, by LLVM's names. Linux: the `getauxval` entry and the bit. macOS: the `sysctl` name.
-_HWCAPS = {"dotprod": (16, 20), "fullfp16": (16, 10), "i8mm": (26, 13), "bf16": (26, 14), "sme2": (26, 37)}
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+AARCH64_HWCAPS = {
+    "dotprod": (_AT_HWCAP, 20),
+    "fullfp16": (_AT_HWCAP, 10),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+    "sme2": (_AT_HWCAP2, 37),
+}
+ARMV7_HWCAPS = {
+    "neon": (_AT_HWCAP, 12),
+    "vfp4": (_AT_HWCAP, 16),
+    "hwdiv-arm": (_AT_HWCAP, 17),
+    "hwdiv": (_AT_HWCAP, 18),
+}
 _SYSCTLS = {
     "dotprod": "FEAT_DotProd",
     "fullfp16": "FEAT_FP16",
@@ -24,17 +37,22 @@ _SYSCTLS = {
     "bf16": "FEAT_BF16",
     "sme2": "FEAT_SME2",
 }
-_ARMV7_HWCAPS = {"neon": (16, 12), "vfp4": (16, 16), "hwdiv-arm": (16, 17), "hwdiv": (16, 18)}
 
 
 class SystemCalls(ABC):
-    """Each method appends a call to `function`. A mutex and a condition take up to 64 bytes each, zeroed at first."""
+    """Each method appends a call to `function`. A mutex and a condition take up to 64 bytes each."""
+
+    CONSTANTS: ClassVar[dict[str, int]]
+    """By their names in the system's headers."""
 
     def __init__(self, function: Function) -> None:
         self.function = function
 
     def _int(self, value: int) -> Vec:
         return self.function.constant(value, I32)
+
+    def _constant(self, name: str) -> Vec:
+        return self._int(self.CONSTANTS[name])
 
     @abstractmethod
     def start_thread(self, handle: Pointer, routine: Pointer, argument: Pointer) -> Vec:
@@ -49,6 +67,9 @@ class SystemCalls(ABC):
 
     @abstractmethod
     def prepare(self, mutex: Pointer, condition: Pointer) -> None: ...
+
+    @abstractmethod
+    def destroy(self, mutex: Pointer, condition: Pointer) -> None: ...
 
     @abstractmethod
     def lock(self, mutex: Pointer) -> None: ...
@@ -91,22 +112,19 @@ class SystemCalls(ABC):
         self.unlock(mutex)
 
 
-class _Linux(SystemCalls):
-    """No C library's mutex or condition needs destroying."""
-
-    CLOCK_MONOTONIC, SIG_BLOCK, SIG_SETMASK = 1, 0, 2
-    SIGNALS: ClassVar = {"SIGILL": 4, "SIGBUS": 7, "SIGFPE": 8, "SIGSEGV": 11}
+class _Posix(SystemCalls):
+    CLOCK: ClassVar[str]
 
     def start_thread(self, handle: Pointer, routine: Pointer, argument: Pointer) -> Vec:
-        """The thread inherits a mask."""
+        """A thread inherits its creator's signal mask, so the signals are blocked here for a moment."""
         function = self.function
         blocked, previous = function.stack(SIGNAL_SET_BYTES), function.stack(SIGNAL_SET_BYTES)
         function.run("sigfillset", [blocked])
         for name in CRASH_SIGNALS:
-            function.run("sigdelset", [blocked, self._int(self.SIGNALS[name])])
-        function.run("pthread_sigmask", [self._int(self.SIG_BLOCK), blocked, previous])
+            function.run("sigdelset", [blocked, self._constant(name)])
+        function.run("pthread_sigmask", [self._constant("SIG_BLOCK"), blocked, previous])
         error = function.call("pthread_create", [handle, function.null, routine, argument], I32)
-        function.run("pthread_sigmask", [self._int(self.SIG_SETMASK), previous, function.null])
+        function.run("pthread_sigmask", [self._constant("SIG_SETMASK"), previous, function.null])
         return error.equals(0)
 
     def join(self, thread: Pointer) -> None:
@@ -118,6 +136,10 @@ class _Linux(SystemCalls):
     def prepare(self, mutex: Pointer, condition: Pointer) -> None:
         self.function.run("pthread_mutex_init", [mutex, self.function.null])
         self.function.run("pthread_cond_init", [condition, self.function.null])
+
+    def destroy(self, mutex: Pointer, condition: Pointer) -> None:
+        self.function.run("pthread_cond_destroy", [condition])
+        self.function.run("pthread_mutex_destroy", [mutex])
 
     def lock(self, mutex: Pointer) -> None:
         self.function.run("pthread_mutex_lock", [mutex])
@@ -134,7 +156,7 @@ class _Linux(SystemCalls):
     def now(self) -> Vec:
         long = self.function.target.index
         timespec = self.function.stack(2 * long.itemsize)
-        self.function.run("clock_gettime", [self._int(self.CLOCK_MONOTONIC), timespec])
+        self.function.run("clock_gettime", [self._constant(self.CLOCK), timespec])
         seconds, nanoseconds = ((timespec + offset).load(long).cast(I64) for offset in (0, long.itemsize))
         return seconds * _NANOSECONDS_PER_SECOND + nanoseconds
 
@@ -155,9 +177,22 @@ class _Linux(SystemCalls):
     def draw_seed(self, seed: Pointer) -> Vec:
         return self.function.call("getentropy", [seed, self.function.index(8)], I32).equals(0)
 
+
+class _Linux(_Posix):
+    CLOCK = "CLOCK_MONOTONIC"
+    CONSTANTS: ClassVar = {
+        "CLOCK_MONOTONIC": 1,
+        "SIG_BLOCK": 0,
+        "SIG_SETMASK": 2,
+        "SIGILL": 4,
+        "SIGBUS": 7,
+        "SIGFPE": 8,
+        "SIGSEGV": 11,
+    }
+
     def has_arm_feature(self, feature: str) -> Vec:
         target = self.function.target
-        entry, bit = (_ARMV7_HWCAPS if target.triple.startswith("armv7") else _HWCAPS)[feature]
+        entry, bit = (ARMV7_HWCAPS if target.triple.startswith("armv7") else AARCH64_HWCAPS)[feature]
         capabilities = self.function.call("getauxval", [self.function.index(entry)], target.index)
         return (capabilities >> bit).convert("trunc", BOOL)
 
@@ -170,11 +205,17 @@ class _Android(_Linux):
         return self.function.constant(True, BOOL)
 
 
-class _MacOS(_Linux):
-    """The same functions with other numbers. Its CLOCK_MONOTONIC counts whole microseconds, unlike the raw one."""
-
-    CLOCK_MONOTONIC, SIG_BLOCK, SIG_SETMASK = 4, 1, 3
-    SIGNALS: ClassVar = _Linux.SIGNALS | {"SIGBUS": 10}
+class _MacOS(_Posix):
+    CLOCK = "CLOCK_MONOTONIC_RAW"  # CLOCK_MONOTONIC counts whole microseconds here
+    CONSTANTS: ClassVar = {
+        "CLOCK_MONOTONIC_RAW": 4,
+        "SIG_BLOCK": 1,
+        "SIG_SETMASK": 3,
+        "SIGILL": 4,
+        "SIGBUS": 10,
+        "SIGFPE": 8,
+        "SIGSEGV": 11,
+    }
 
     def has_arm_feature(self, feature: str) -> Vec:
         function, name = self.function, f"sysctl_{feature}"
@@ -196,7 +237,7 @@ KERNEL32_FUNCTIONS = (
 
 
 class _Windows(SystemCalls):
-    INFINITE = -1
+    CONSTANTS: ClassVar = {"INFINITE": 0xFFFFFFFF}
 
     def start_thread(self, handle: Pointer, routine: Pointer, argument: Pointer) -> Vec:
         function = self.function
@@ -206,7 +247,7 @@ class _Windows(SystemCalls):
         return ~thread.is_null()
 
     def join(self, thread: Pointer) -> None:
-        self.function.run("WaitForSingleObject", [thread, self._int(self.INFINITE)])
+        self.function.run("WaitForSingleObject", [thread, self._constant("INFINITE")])
         self.function.run("CloseHandle", [thread])
 
     def give_way(self) -> None:
@@ -216,6 +257,9 @@ class _Windows(SystemCalls):
         self.function.run("InitializeSRWLock", [mutex])
         self.function.run("InitializeConditionVariable", [condition])
 
+    def destroy(self, mutex: Pointer, condition: Pointer) -> None:
+        """They own nothing here."""
+
     def lock(self, mutex: Pointer) -> None:
         self.function.run("AcquireSRWLockExclusive", [mutex])
 
@@ -223,7 +267,8 @@ class _Windows(SystemCalls):
         self.function.run("ReleaseSRWLockExclusive", [mutex])
 
     def wait(self, condition: Pointer, mutex: Pointer) -> None:
-        self.function.run("SleepConditionVariableSRW", [condition, mutex, self._int(self.INFINITE), self._int(0)])
+        no_flags = self._int(0)
+        self.function.run("SleepConditionVariableSRW", [condition, mutex, self._constant("INFINITE"), no_flags])
 
     def wake_all(self, condition: Pointer) -> None:
         self.function.run("WakeAllConditionVariable", [condition])

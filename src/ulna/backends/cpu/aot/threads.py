@@ -58,5 +58,6 @@ def emit_stop(module: ObjectModule) -> None:
     (threads,) = function.pointers(1)
     with function.when(~threads.is_null()), function.when(are_in_this_process(function, threads)):
         function.run(module.routine(pool.StopWorkers()), [threads])
+        pool.destroy_locks(function, threads)
     system_calls(function).free(threads)
     function.leave()

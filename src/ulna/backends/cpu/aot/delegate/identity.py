@@ -25,6 +25,8 @@ from ulna.memory import address_of
 
 _CHUNK = 4096
 """An empty pipe takes this much without blocking."""
+O_CLOEXEC = 0o2000000
+"""So that a program which another thread starts meanwhile doesn't inherit the pipe."""
 _WIDEST_ELEMENT = 8
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _HAS_HASH = "delegate.has_hash"
@@ -77,7 +79,7 @@ def _emit_has_hash(module: ObjectModule) -> None:
     function = module.private_function(_HAS_HASH)
     (start,), size, wanted = function.pointers(1), function.parameter(I64), function.parameter(I64)
     ends, chunk = function.stack(8), function.stack(_CHUNK)
-    with function.when(function.call("pipe", [ends], I32) < 0):
+    with function.when(function.call("pipe2", [ends, function.constant(O_CLOEXEC, I32)], I32) < 0):
         function.leave(function.constant(False, BOOL))
     reading, writing = ends.load(I32), (ends + 4).load(I32)
     done, total = function.variable(size.constant(0)), function.variable(size.constant(0))
