@@ -210,14 +210,14 @@ def test_triples_whose_code_would_differ_are_refused(triple):
 @pytest.mark.parametrize(
     ("target", "triple", "note", "landings"),
     [
-        ("neon", "aarch64-linux-gnu", "BTI, PAC", {"5f2403d5", "3f2303d5"}),  # bti c, and paciasp
+        ("neon", "aarch64-linux-gnu", "BTI, PAC, (GCS|<unknown: 4>)", {"5f2403d5", "3f2303d5"}),  # bti c, and paciasp
         ("avx2", "x86_64-linux-gnu", "IBT, SHSTK", {"f30f1efa"}),  # endbr64
     ],
 )
 def test_objects_have_notes_for_branch_protection_and_code_to_match(target, triple, note, landings, tmp_path):
     code, _ = object_of(ulna.load(build(convolutions(channels=(8, 16)))).graph.simplified, target=target, triple=triple)
     (tmp_path / "m.o").write_bytes(code)
-    assert note in printed("readelf", "-n", tmp_path / "m.o")
+    assert re.search(note, printed("readelf", "-n", tmp_path / "m.o"))
     file = ObjectFile(code)
     entered = [symbol for symbol in file.symbols if symbol.name.startswith(("Gemm", "m_run", "m_init"))]
     starts = {file.contents(file.sections[each.section])[each.offset :][:4].hex() for each in entered}
@@ -236,3 +236,11 @@ def test_a_library_names_the_libraries_of_its_system(triple, needed, tmp_path):
 def test_a_librarys_threads_pause_as_they_spin(triple, hint):
     target = basic_target(cross_target(None, triple).triple)
     assert f"\t{hint}" in compiler.to_assembly(loader.source(Worker(), target), target)
+
+
+@pytest.mark.parametrize(
+    ("triple", "record"), [("arm64-apple-macosx11", r"add\sx29, sp"), ("x86_64-apple-macosx11", r"movq\s%rsp, %rbp")]
+)
+def test_a_function_that_calls_keeps_a_frame_record_for_apple(triple, record):
+    target = basic_target(triple)
+    assert re.search(record, compiler.to_assembly(loader.source(Worker(), target), target))

@@ -86,6 +86,7 @@ def test_a_library_for_a_greater_cpu(runner, tmp_path):
         ({"target": "neon,avx2", "shared": True}, "different architectures"),
         ({"target": "neon,neon-dot"}, "an object has one target"),
         ({"triple": "arm64-apple-macosx11", "delegate": True}, "Linux and Android"),
+        ({"triple": "arm64-apple-ios", "shared": True}, "are for macOS"),
         ({"target": "armv7", "delegate": True}, "64-bit"),
         ({"fixed": {"t0": 1}, "delegate": True}, "whole model"),
     ],

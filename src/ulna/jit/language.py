@@ -35,7 +35,9 @@ class Module:
 
     def __str__(self) -> str:
         declarations = [text for name, text in self.declarations.items() if name not in self.functions]
-        attributes = f"attributes #0 = {{ nounwind {self.target.attributes} }}"
+        # Apple's ABI has each function that calls another keep a frame record, which its profilers walk.
+        frames = '"frame-pointer"="non-leaf"' if "apple" in self.target.triple else ""
+        attributes = f"attributes #0 = {{ nounwind {frames} {self.target.attributes} }}"
         header = f'target triple = "{self.target.triple}"'
         return "\n".join([header, *self._globals, *declarations, *map(str, self.functions.values()), attributes])
 

@@ -75,7 +75,7 @@ class _Part:
 
 
 class MacOS(Posix):
-    """It has no way to pin a thread. Workers inherit the quality of service that decides where their creator runs."""
+    """It has no way to pin a thread. Workers get the default quality of service, which prefers performance cores."""
 
     triple_suffix = "apple-macosx11.0.0"
 

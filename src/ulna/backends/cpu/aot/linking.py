@@ -1,6 +1,7 @@
 """From objects to a shared library, with a linker that is already there and no C library of the target's."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -131,6 +132,11 @@ class _MacLinker(Linker):
     """Both linkers sign the library ad hoc, as Apple silicon demands."""
 
     FILE_NAME, ZIG_COMMAND = "lib{}.dylib", "build-lib"
+
+    def __init__(self, target: Target) -> None:
+        if not re.fullmatch(r"\w+-apple(-(macos|darwin).*)?", target.triple):
+            raise UnsupportedError(f"libraries for Apple's systems are for macOS; for {target.triple}, write an object")
+        super().__init__(target)
 
     def _programs(self) -> list[str]:
         return ["cc"] if sys.platform == "darwin" else []

@@ -24,7 +24,7 @@ _BRANCH_PROTECTION = '"branch-target-enforcement" "sign-return-address"="non-lea
 def _conventions(target: Target) -> tuple[str, tuple[str, ...]]:
     """The function attributes and module flags that a system expects of an object.
 
-    Under Linux they are for BTI and PAC, or for CET, whose instructions older CPUs ignore. A linker turns these
+    Under Linux they are for BTI, PAC and GCS, or for CET, whose instructions older CPUs ignore. A linker turns these
     protections off for the whole program if one object lacks the note that the flags make.
     """
     if "windows" in target.triple:  # there, every function must say how its frame is unwound
@@ -33,7 +33,7 @@ def _conventions(target: Target) -> tuple[str, tuple[str, ...]]:
         return "", ()
     if target.triple.startswith("x86"):
         return "", ("cf-protection-branch", "cf-protection-return")
-    return _BRANCH_PROTECTION, ("branch-target-enforcement", "sign-return-address")
+    return _BRANCH_PROTECTION, ("branch-target-enforcement", "sign-return-address", "guarded-control-stack")
 
 
 class ObjectModule(Module):
