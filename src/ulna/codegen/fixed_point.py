@@ -41,7 +41,7 @@ def scaled(b: Terms, op: Requantize, x: int, factor: Sequence[Array], has_instru
     fractions, exponents = factor
     if op.scaling == "once":
         upper = b.map("multiply_high", x, _numbers(b, fractions))
-        return _shifted(b, upper, _numbers(b, 1 << -exponents - 2), -exponents - 1)
+        return _shifted(b, upper, _numbers(b, 1 << (-exponents - 2)), -exponents - 1)
     rounded_twice = _in_one_shift if op.has_headroom and not has_instructions else _in_two_steps
     return rounded_twice(b, x, fractions, exponents, keeps_negatives)
 

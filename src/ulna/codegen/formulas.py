@@ -152,7 +152,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "shift_right": _shift(operator.rshift, keeps_sign=True),
     "unchecked_shift_left": operator.lshift,
     "unchecked_shift_right": operator.rshift,
-    "sign_mask": lambda x: x >> 8 * x.dtype.itemsize - 1,
+    "sign_mask": lambda x: x >> (8 * x.dtype.itemsize - 1),
     "by_sign": lambda x, if_negative, otherwise: (x < 0).select(if_negative, otherwise),
     "equal": lambda x, y: x.equals(y),
     "not_equal": lambda x, y: ~x.equals(y),

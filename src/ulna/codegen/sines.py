@@ -17,7 +17,7 @@ _PIECE_BITS, _PIECE_COUNT = 29, 7
 _TURNS_PER_RADIAN = 0x145F306DC9C882A53F84EAFA3EA69BB81B6C52B3278872083FC
 """The first 203 bits after the point."""
 _PIECES = [
-    math.ldexp((_TURNS_PER_RADIAN >> _PIECE_BITS * (_PIECE_COUNT - place)) % 2**_PIECE_BITS, -_PIECE_BITS * place)
+    math.ldexp((_TURNS_PER_RADIAN >> (_PIECE_BITS * (_PIECE_COUNT - place))) % 2**_PIECE_BITS, -_PIECE_BITS * place)
     for place in range(1, _PIECE_COUNT + 1)
 ]
 _SINE = [(-1) ** k * math.tau ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]

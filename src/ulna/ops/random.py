@@ -36,7 +36,7 @@ class Philox(Opaque):
         words, keys = [low & _WORD, low >> 32, high & _WORD, high >> 32], [key & _WORD, key >> 32]
         for _ in range(ROUNDS):
             left, right = words[0] * MULTIPLIERS[0], words[2] * MULTIPLIERS[1]
-            words = [right >> 32 ^ words[1] ^ keys[0], right & _WORD, left >> 32 ^ words[3] ^ keys[1], left & _WORD]
+            words = [(right >> 32) ^ words[1] ^ keys[0], right & _WORD, (left >> 32) ^ words[3] ^ keys[1], left & _WORD]
             keys = [(key + step) & _WORD for key, step in zip(keys, KEY_STEPS, strict=True)]
         return np.stack(words, 1)
 

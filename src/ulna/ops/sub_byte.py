@@ -14,15 +14,15 @@ def unpack(packed: Array, bits: int, dtype: DType) -> Array:
     """The integers in a vector of bytes, as the 8-bit `dtype`."""
     integers = np.empty((packed.size, 8 // bits), dtype)
     for place in range(8 // bits):
-        at_top = packed * np.uint8(1 << 8 - bits * (place + 1))
-        integers[:, place] = at_top.view(dtype) >> 8 - bits
+        at_top = packed * np.uint8(1 << (8 - bits * (place + 1)))
+        integers[:, place] = at_top.view(dtype) >> (8 - bits)
     return integers.ravel()
 
 
 def pack(levels: Array, bits: int) -> Array:
     """Unsigned integers that fit `bits`, packed along their last axis. They must fill whole bytes."""
     count = 8 // bits
-    return reduce(np.bitwise_or, (levels[..., place::count] * np.uint8(1 << bits * place) for place in range(count)))
+    return reduce(np.bitwise_or, (levels[..., place::count] * np.uint8(1 << (bits * place)) for place in range(count)))
 
 
 @record

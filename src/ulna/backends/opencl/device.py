@@ -45,7 +45,7 @@ def describe(device: cl.Device) -> str:
 def _is_ieee(config: int) -> bool:
     """Formulas round by adding a large number. Halves, and an embedded device's floats, may round toward zero."""
     needed = cl.device_fp_config.ROUND_TO_NEAREST | cl.device_fp_config.INF_NAN
-    return config & needed == needed
+    return (config & needed) == needed
 
 
 def _is_usable(device: cl.Device) -> bool:

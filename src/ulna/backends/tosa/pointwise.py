@@ -47,7 +47,7 @@ def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     expect(x.dtype != FLOAT32, "TOSA divides floats by a reciprocal, which is too inexact to take the floor of")
     quotient = _divide(x, y)
     remainder = x - quotient * y
-    overshot = ~remainder.equals(0) & (remainder ^ y < 0)
+    overshot = ~remainder.equals(0) & ((remainder ^ y) < 0)
     return (quotient - 1).where(overshot, quotient)
 
 

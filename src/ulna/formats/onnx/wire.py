@@ -86,7 +86,7 @@ def varints(packed: bytes) -> Array:
     numbers = digits[ends].astype(np.int64)
     for place in range(1, lengths.max(initial=0)):
         longer = lengths > place
-        numbers[longer] = numbers[longer] << 7 | digits[ends[longer] - place] & 0x7F
+        numbers[longer] = (numbers[longer] << 7) | (digits[ends[longer] - place] & 0x7F)
     return numbers
 
 
@@ -146,7 +146,7 @@ class _Decoder:
             if kind is TEXT and wire == _DELIMITED:
                 value = data[start:at].decode("utf-8", "replace")
             elif kind is INT and wire == _VARINT:
-                value = number - (number >> 63 << 64)
+                value = number - ((number >> 63) << 64)
             elif wire == _DELIMITED and isinstance(kind, str):
                 value = self._inner_message(Message.classes[kind], start, at, depth + 1)
             elif kind is PACKED or (kind is BYTES and wire == _DELIMITED):

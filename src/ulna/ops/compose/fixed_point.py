@@ -42,7 +42,7 @@ class Multiplier(NamedTuple):
 
     def in_15_bits(self) -> Array:
         """The fractions as 16-bit kernels take them."""
-        return np.minimum(self.fractions + 2**15 >> 16, 2**15 - 1)
+        return np.minimum((self.fractions + 2**15) >> 16, 2**15 - 1)
 
 
 def zero_point(storage: Storage) -> int:
@@ -173,13 +173,13 @@ def sign_mask(x: Whole) -> Whole:
 
 def shifted_away(x: Whole, count: int) -> Whole:
     """`x / 2**count`, rounded with ties away from zero."""
-    return x + sign_mask(x) + (1 << count - 1) >> count if count else x
+    return (x + sign_mask(x) + (1 << (count - 1))) >> count if count else x
 
 
 def doubled_high(x: Whole, y: Whole | int, bits: int = 32) -> Whole:
     """The product of two fractions of `bits` bits, held in int64, rounded to as many with ties upward."""
     product: Whole = x * y
-    return product + (1 << bits - 2) >> bits - 1
+    return (product + (1 << (bits - 2))) >> (bits - 1)
 
 
 def times(x: Whole, factor: Multiplier) -> Whole:

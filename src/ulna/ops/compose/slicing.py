@@ -27,7 +27,7 @@ class Masks:
 
     def reads_bounds(self, entry: int) -> bool:
         """Whether the result's shape depends on the entry's begin or end."""
-        return not (self.ellipsis | self.new_axis | self.shrink | (self.begin & self.end)) >> entry & 1
+        return not ((self.ellipsis | self.new_axis | self.shrink | (self.begin & self.end)) >> entry) & 1
 
 
 def _start(extent: int, begin: int | None, step: int) -> int:
@@ -43,8 +43,8 @@ def strided_slice(
     require(len(begin) == len(end) == len(strides), "a slice's begin, end and strides differ in length")
     require(all(strides), "a slice's stride can't be 0")
     entries = range(len(begin))
-    ellipses = [i for i in entries if masks.ellipsis >> i & 1]
-    indexed = sum(not (masks.ellipsis | masks.new_axis) >> i & 1 for i in entries)
+    ellipses = [i for i in entries if (masks.ellipsis >> i) & 1]
+    indexed = sum(not ((masks.ellipsis | masks.new_axis) >> i) & 1 for i in entries)
     require(len(ellipses) < 2 and indexed <= x.rank, f"a slice of {indexed} axes doesn't fit {list(x.shape)}")
 
     ranges: list[range] = []
@@ -54,17 +54,20 @@ def strided_slice(
         if i in ellipses:
             shape += x.shape[axis : axis + x.rank - indexed]
             ranges += map(span, x.shape[axis : axis + x.rank - indexed])
-        elif masks.new_axis >> i & 1:
+        elif (masks.new_axis >> i) & 1:
             shape.append(1)
-        elif masks.shrink >> i & 1:
-            index = 0 if masks.begin >> i & 1 else first
+        elif (masks.shrink >> i) & 1:
+            index = 0 if (masks.begin >> i) & 1 else first
             if isinstance(index, Value):
                 x, index = b.gather(x, b.reshape(index, [1]), axis), 0
             require(-x.shape[axis] <= index < x.shape[axis], f"index {index} leaves an axis of {x.shape[axis]}")
             place = index + x.shape[axis] if index < 0 else index
             ranges.append(span(place, place + 1))
         else:
-            bounds: tuple[Any, Any] = None if masks.begin >> i & 1 else first, None if masks.end >> i & 1 else end[i]
+            bounds: tuple[Any, Any] = (
+                None if (masks.begin >> i) & 1 else first,
+                None if (masks.end >> i) & 1 else end[i],
+            )
             if masks.ends_are_lengths and bounds[1] is not None:
                 bounds = bounds[0], _start(x.shape[axis], bounds[0], strides[i]) + end[i]
             ranges.append(sliced(span(x.shape[axis]), *bounds, strides[i]))

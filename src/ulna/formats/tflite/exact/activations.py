@@ -108,7 +108,7 @@ def _logistic_knots() -> Array:
 def _between_knots(x: Array, bits: int, limit: int) -> Array:
     """Knots lie `2**bits` apart, and the result has as many more bits. Past the last knot it is `limit`."""
     knots, place = _logistic_knots(), np.minimum(x >> bits, 254)
-    within = (knots[place] << bits) + (x & (1 << bits) - 1) * (knots[place + 1] - knots[place])
+    within = (knots[place] << bits) + (x & ((1 << bits) - 1)) * (knots[place + 1] - knots[place])
     return np.where(x >> bits >= 255, limit, within)
 
 
@@ -116,11 +116,11 @@ def _in_table_units(levels: Array, step: float, exponents: tuple[int, ...]) -> A
     """As counts of 1/12288. A `step` near 2 to one of the `exponents` is taken to be just that."""
     exponent = math.log2(step)
     if round(exponent) in exponents and abs(exponent - round(exponent)) < 1e-3:
-        return levels * 3 << round(exponent) + 12
+        return (levels * 3) << (round(exponent) + 12)
     multiplier, shift = step * 12288, 0
     while multiplier <= 32767 / 2 and shift <= 30:
         multiplier, shift = 2 * multiplier, shift + 1
-    return levels * int(min(multiplier, 2**31 - 1)) + (1 << shift >> 1) >> shift
+    return (levels * int(min(multiplier, 2**31 - 1)) + ((1 << shift) >> 1)) >> shift
 
 
 @exact("LOGISTIC TANH")
@@ -132,12 +132,12 @@ def squash(b: Builder, use: Plain, x: Value) -> Value:
     def logistic(levels: Array) -> Array:
         units = _in_table_units(levels, scale(x), (-12,))
         of_size = _between_knots(np.abs(units), 9, 32767 << 10)
-        return np.where(units >= 0, of_size, 2**25 - 1 - of_size) + 2**9 >> 10
+        return (np.where(units >= 0, of_size, 2**25 - 1 - of_size) + 2**9) >> 10
 
     def tanh(levels: Array) -> Array:
         units = _in_table_units(levels, scale(x), (-12, -11))
         of_size = _between_knots(np.abs(units), 8, 65535 << 8) - 2**23
-        return np.where(units >= 0, of_size, -1 - of_size) + 2**7 >> 8
+        return (np.where(units >= 0, of_size, -1 - of_size) + 2**7) >> 8
 
     return tabulated(b, x, use.storage, tanh if use.kind == "TANH" else logistic)
 
@@ -184,7 +184,7 @@ def hard_swish(b: Builder, use: Plain, x: Value) -> Value:
         wide, exponent = levels << 7, int(to_gate.exponents)
         ramp = doubled_high(shifted_left(wide, max(exponent - 1, 0), 16), to_gate.in_15_bits(), 16)
         ramp = shifted_left(ramp, 1, 16) if exponent > 0 else shifted_away(ramp, -exponent)
-        product = (ramp + 2**15 >> 1) * doubled_high(wide, to_result.in_15_bits(), 16)
+        product = ((ramp + 2**15) >> 1) * doubled_high(wide, to_result.in_15_bits(), 16)
         return shifted_away(np.trunc(product / 2**15).astype(INT32), -int(to_result.exponents))
 
     return tabulated(b, x, use.storage, function)

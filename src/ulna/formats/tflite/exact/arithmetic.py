@@ -64,7 +64,7 @@ def add(b: Builder, use: Use[o.AddOptions | o.SubOptions], x: Value, y: Value) -
         return fixed.saturated(b, b.map(function, *(term.value for term in terms)), result, bounds)
     bits = 15 if x.dtype == np.int16 else 20
     first, second, unit = _on_one_scale(b, x, y, bits)
-    largest = fixed.reach(x.storage) + fixed.reach(y.storage) << bits - 1
+    largest = (fixed.reach(x.storage) + fixed.reach(y.storage)) << (bits - 1)
     return fixed.scaled(b, b.map(function, first, second), Multiplier.of(unit / scale(result)), largest, result, bounds)
 
 

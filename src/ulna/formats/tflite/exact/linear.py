@@ -92,7 +92,7 @@ def _scaled_as_words(
             b, sums.value, Multiplier(fractions << 16, exponents), storage=result, bounds=bounds, once=True
         )
     wide, shifts = Integers(b, b.reinterpret(sums.value, None)).astype(INT64), 15 - exponents
-    return fixed.saturated(b, (wide * fractions + (1 << shifts - 1) >> shifts).astype(INT32).value, result, bounds)
+    return fixed.saturated(b, ((wide * fractions + (1 << (shifts - 1))) >> shifts).astype(INT32).value, result, bounds)
 
 
 def _convolved(
@@ -136,7 +136,7 @@ def _equivalent_multiplier(ratios: Array, result: Storage) -> Multiplier | None:
         return None
     factor, (low, high) = Multiplier.of(ratios), fixed.level_bounds(result)
     sums = np.ceil((np.arange(low, high) + 0.5) / ratios).astype(INT64) + np.arange(-2, 2)[:, None]
-    in_fixed_point = (sums * factor.fractions >> 30 - factor.exponents) + 1 >> 1
+    in_fixed_point = (((sums * factor.fractions) >> (30 - factor.exponents)) + 1) >> 1
     return factor if np.array_equal(in_fixed_point, fixed.round_away(sums * ratios)) else None
 
 

@@ -87,4 +87,4 @@ def on_chords(function: Callable[[Array], Array], low: Real, high: Real, levels_
     )
     knots = np.clip(np.nan_to_num(moved, nan=-(2**15)), -(2**15), 2**15 - 1).astype(np.int64)
     place, offset = np.divmod(np.arange(2**16), 2**16 // _CHORDS)
-    return (knots[place] + ((knots[place + 1] - knots[place]) * offset + 64 >> 7)).astype(np.int16)
+    return (knots[place] + (((knots[place + 1] - knots[place]) * offset + 64) >> 7)).astype(np.int16)

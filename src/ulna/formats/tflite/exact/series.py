@@ -19,7 +19,7 @@ def _constant(number: float, integer_bits: int, bits: int) -> int:
 
 def _one(bits: int) -> int:
     """The greatest fraction."""
-    return (1 << bits - 1) - 1
+    return (1 << (bits - 1)) - 1
 
 
 def shifted_left(x: Whole, count: int, bits: int) -> Whole:
@@ -29,7 +29,7 @@ def shifted_left(x: Whole, count: int, bits: int) -> Whole:
 
 def _exp_of_last_quarter(x: Array, bits: int) -> Array:
     """For fractions from -1/4 up to 0: Taylor's series about -1/8, to the fourth power."""
-    first = x + (1 << bits - 4)
+    first = x + (1 << (bits - 4))
     second = doubled_high(first, first, bits)
     third, fourth = doubled_high(second, first, bits), doubled_high(second, second, bits)
     thirds = doubled_high(shifted_away(fourth, 2) + third, _constant(1 / 3, 0, bits), bits)
@@ -40,21 +40,21 @@ def _exp_of_last_quarter(x: Array, bits: int) -> Array:
 def exp_of_negative(x: Array, integer_bits: int, bits: int) -> Array:
     """A fraction. Each bit of the whole quarters in `x` brings in a factor of its own."""
     point = bits - 1 - integer_bits
-    quarter = 1 << point - 2
-    rest = (x & quarter - 1) - quarter
+    quarter = 1 << (point - 2)
+    rest = (x & (quarter - 1)) - quarter
     y, quarters = _exp_of_last_quarter(shifted_left(rest, integer_bits, bits), bits), rest - x
     for power in range(-2, min(integer_bits, 5)):
         factor = _constant(math.exp(-(2.0**power)), 0, bits)
-        y = np.where(quarters >> point + power & 1, doubled_high(y, factor, bits), y)
+        y = np.where((quarters >> (point + power)) & 1, doubled_high(y, factor, bits), y)
     return np.where(x == 0, _one(bits), np.where(x < -32 << point, 0, y))
 
 
 def _two_over_one_plus(x: Whole, bits: int) -> Whole:
     """With 2 integer bits, for a fraction that is not negative: three steps of Newton's method."""
-    half = x + (1 << bits - 1) >> 1
+    half = (x + (1 << (bits - 1))) >> 1
     y = doubled_high(half, _constant(-32 / 17, 2, bits), bits) + _constant(48 / 17, 2, bits)
     for _ in range(3):
-        error = (1 << bits - 3) - doubled_high(half, y, bits)
+        error = (1 << (bits - 3)) - doubled_high(half, y, bits)
         y = y + (doubled_high(y, error, bits) << 2)
     return y
 
@@ -65,18 +65,18 @@ def one_over_one_plus(x: Whole, bits: int) -> Whole:
 
 def logistic(x: Array, integer_bits: int, bits: int) -> Array:
     of_size = one_over_one_plus(exp_of_negative(-np.abs(x), integer_bits, bits), bits)
-    return np.where(x == 0, 1 << bits - 2, np.where(x > 0, of_size, _one(bits) - of_size))
+    return np.where(x == 0, 1 << (bits - 2), np.where(x > 0, of_size, _one(bits) - of_size))
 
 
 def tanh(x: Array, integer_bits: int, bits: int) -> Array:
     of_double = exp_of_negative(-np.abs(x), integer_bits + 1, bits)
-    return np.sign(x) * shifted_left(_two_over_one_plus(of_double, bits) - (1 << bits - 3), 2, bits)
+    return np.sign(x) * shifted_left(_two_over_one_plus(of_double, bits) - (1 << (bits - 3)), 2, bits)
 
 
 def inverse_square_root(x: Whole) -> tuple[Whole, Whole]:
     """For a positive int32, a fraction of 32 bits and how far a product with it must then be shifted right."""
-    pairs = bit_length(x) - 28 >> 1  # of bits, by which it is brought to between 2²⁷ and 2²⁹
-    near_one = x << _positive_part(0 - pairs * 2) >> _positive_part(pairs * 2)
+    pairs = (bit_length(x) - 28) >> 1  # of bits, by which it is brought to between 2²⁷ and 2²⁹
+    near_one = (x << _positive_part(0 - pairs * 2)) >> _positive_part(pairs * 2)
     half, y = shifted_away(near_one >> 1, 1), near_one * 0 + 2**28
     for _ in range(5):  # Newton's method, with 3 integer bits
         cube = shifted_left(doubled_high(doubled_high(y, y), y), 6, 32)
@@ -97,4 +97,4 @@ def over_square_root(x: Integers, square: Integers, bits: int = 0) -> Integers:
     left, shift = _positive_part(bits - shift), _positive_part(shift - bits)
     upper = doubled_high(x << left, fraction)
     ties_away = sign_mask(upper) * shift.clip(0, 1)
-    return (upper + ties_away << 1 >> shift) + 1 >> 1
+    return ((((upper + ties_away) << 1) >> shift) + 1) >> 1

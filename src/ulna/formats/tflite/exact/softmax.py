@@ -23,17 +23,17 @@ def _exponentials(beta: float, step: float) -> Array:
     if shift < 0:
         raise no_exact_form(f"a beta of {beta} with a scale of {step}")
     fits = below <= (31 << 26) >> shift
-    return (fits * series.exp_of_negative(doubled_high(-below * fits << shift, fraction), 5, 32)).astype(INT32)
+    return (fits * series.exp_of_negative(doubled_high((-below * fits) << shift, fraction), 5, 32)).astype(INT32)
 
 
 def _of_bytes(below: Integers, beta: float, step: float, bits: int) -> Integers:
     """The result counts `2**-bits`. The sum has 12 integer bits."""
     exponentials = below.index_into(_exponentials(beta, step)).astype(INT64)
-    total = (exponentials + 2**11 >> 12).sum()
+    total = ((exponentials + 2**11) >> 12).sum()
     length = fixed.bit_length(total)
-    reciprocal = series.one_over_one_plus((total << 32 >> length) - 2**31, 32)
+    reciprocal = series.one_over_one_plus(((total << 32) >> length) - 2**31, 32)
     shift = length + (11 - bits)
-    return ((doubled_high(exponentials, reciprocal) >> shift - 1) + 1 >> 1).astype(INT32)
+    return (((doubled_high(exponentials, reciprocal) >> (shift - 1)) + 1) >> 1).astype(INT32)
 
 
 @cache
@@ -49,9 +49,9 @@ def _of_words(below: Integers, beta: float, step: float) -> Integers:
     exponentials = (distances + 65535).clip(0, 65535).index_into(exponentials_table)
     total = exponentials.astype(INT64).sum()
     length = fixed.bit_length(total)
-    near_one = shifted_away(total << 31 >> length, 14)
+    near_one = shifted_away((total << 31) >> length, 14)
     reciprocal = (near_one - 65536).clip(0, 65535).index_into(reciprocals)
-    return (exponentials * reciprocal >> length.astype(INT32) - 2) + 1 >> 1
+    return (((exponentials * reciprocal) >> (length.astype(INT32) - 2)) + 1) >> 1
 
 
 @exact("SOFTMAX")
