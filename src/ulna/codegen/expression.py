@@ -24,9 +24,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ulna.codegen import fixed_point
-from ulna.codegen.terms import FLOAT64, MAGIC_BIAS, MAGIC_BIAS_BITS, Expression, Narrowing, Term
+from ulna.codegen.terms import MAGIC_BIAS, MAGIC_BIAS_BITS, Expression, Narrowing, Term
 from ulna.extents import Deferred, Extent, deferred
-from ulna.ir import BOOL, FLOAT32, INT32, INT64, Array, DType, Node, Op, Storage, Value, is_float
+from ulna.ir import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, Node, Op, Storage, Value, is_float
 from ulna.ops import FUNCTIONS, Clamp, Convert, Map, Reinterpret, Select, constant
 from ulna.ops.composite import Formula
 from ulna.ops.requantize import Lookup, Requantize
@@ -85,13 +85,6 @@ def scale_and_zero(value: Value) -> tuple[Array | float, Array | int]:
         return quantization.scale, quantization.zero_point
     scales, zero_points = quantization.broadcastable(value.rank)
     return scales.astype(np.float64), zero_points
-
-
-def _level_range(storage: Storage) -> tuple[int, int]:
-    """The least and the greatest level of a storage that is quantized per tensor."""
-    assert storage.quantization
-    (low, high), zero = storage.bounds, storage.quantization.zero_point
-    return low - zero, high - zero
 
 
 def has_wide_levels(value: Value) -> bool:
@@ -269,7 +262,7 @@ class ExpressionBuilder:
         old, new = number.storage.quantization, value.quantization
         if old is None or new is None or old.scale != new.scale:
             return False
-        (low, high), (least, greatest) = _level_range(number.storage), _level_range(value.storage)
+        (low, high), (least, greatest) = number.storage.level_bounds, value.storage.level_bounds
         return least <= low and high <= greatest
 
     def _is_accumulator_of(self, number: Number, value: Value) -> bool:
@@ -381,7 +374,7 @@ class ExpressionBuilder:
             return Number(self._bounded(self.real(number), bounds))
         clamp_levels = np.rint(np.array([bounds.low, bounds.high]) / number.scale)
         tightened = np.clip(number.pending, *clamp_levels)
-        low, high = np.clip(tightened, *_level_range(result.storage)).tolist()
+        low, high = np.clip(tightened, *result.storage.level_bounds).tolist()
         return replace(number, pending=(int(low), int(high)))
 
     def _requantized(self, op: Requantize, x: Value, *factor: Value) -> Number:

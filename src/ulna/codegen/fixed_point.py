@@ -17,8 +17,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ulna.codegen.terms import FLOAT64
-from ulna.ir import INT32, Array, DType
+from ulna.ir import FLOAT64, INT32, Array, DType
 from ulna.ops.requantize import Requantize
 
 FIXED_POINT_TERMS = ("multiply_high", "multiply_doubling", "rounding_shift")

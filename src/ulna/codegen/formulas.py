@@ -9,8 +9,8 @@ from typing import Any
 
 from ulna.codegen import sines, transcendentals
 from ulna.codegen.scalar import S, Scalar
-from ulna.codegen.terms import FLOAT64, Expression, Term
-from ulna.ir import INT32, DType
+from ulna.codegen.terms import Expression, Term
+from ulna.ir import FLOAT64, INT32, DType
 
 
 class Fault(IntEnum):

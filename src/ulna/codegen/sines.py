@@ -10,8 +10,8 @@ import operator
 from functools import reduce
 
 from ulna.codegen.scalar import S
-from ulna.codegen.terms import FLOAT64
 from ulna.codegen.transcendentals import polynomial
+from ulna.ir import FLOAT64
 
 _PIECE_BITS, _PIECE_COUNT = 29, 7
 _TURNS_PER_RADIAN = 0x145F306DC9C882A53F84EAFA3EA69BB81B6C52B3278872083FC

@@ -7,8 +7,6 @@ import numpy as np
 
 from ulna.ir import DType
 
-FLOAT64 = np.dtype(np.float64)
-
 MAGIC_BIAS = 1.5 * 2**23
 """The float32 numbers near this one are the integers, and count up as their bits do. So for `abs(x) < 2**22`:
 

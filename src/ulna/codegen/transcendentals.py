@@ -14,8 +14,8 @@ from functools import partial
 import numpy as np
 
 from ulna.codegen.scalar import S
-from ulna.codegen.terms import FLOAT64, MAGIC_BIAS, MAGIC_BIAS_BITS
-from ulna.ir import FLOAT32, INT32
+from ulna.codegen.terms import MAGIC_BIAS, MAGIC_BIAS_BITS
+from ulna.ir import FLOAT32, FLOAT64, INT32
 
 # Minimax fits: (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2, and -ln(erfc(x)) / x for x in [0, 4].
 _EXP = (0.500000006, 0.166665428, 0.0416662815, 0.00836660632, 0.00139464852)

@@ -71,8 +71,9 @@ class Function:
         """It tells apart the functions of one layer."""
         read = {*outputs, *(key for layer in layers for key in layer.inputs)}
         self.is_read = [key in read for key in inputs]
-        self.inputs, self.outputs = tuple(compress(inputs, self.is_read)), tuple(outputs)
-        """Only the inputs that are read have a say in its plans."""
+        self.inputs = tuple(compress(inputs, self.is_read))
+        """Only those that are read, so that the shapes of the others cause no new plans."""
+        self.outputs = tuple(outputs)
         self.imported_graph = ImportedGraph((), (), tuple(layers), constants)
         contents = [(key, value.type, value.constant.key) for key, value in constants.items() if value.constant]
         self._identity = role, self.inputs, tuple(contents)
@@ -120,8 +121,8 @@ def holds_sequence(values: Iterable[Value | None]) -> bool:
     return any(value and value.storage == SEQUENCE for value in values)
 
 
-def variable_operands(tensors: Mapping[Key, Value]) -> tuple[dict[Key, Value], dict[Key, Value]]:
-    """Those that a function must be given, and the constants, which it can hold."""
+def variables_and_constants(tensors: Mapping[Key, Value]) -> tuple[dict[Key, Value], dict[Key, Value]]:
+    """The variables, which a function must be given, and the constants, which it can hold."""
     constants = {key: value for key, value in tensors.items() if value.constant}
     return {key: value for key, value in tensors.items() if key not in constants}, constants
 
@@ -162,7 +163,12 @@ def flag_of(array: Any) -> bool:
     return bool(array.item())
 
 
-def glue(b: Builder, inputs: Sequence[Key], outputs: Sequence[Key], translate: Callable[..., Sequence[Value]]) -> Layer:
-    """A part of the layer that `b` is tracing, for one of its functions: `translate(builder, *inputs)`."""
+def helper_layer(
+    b: Builder, inputs: Sequence[Key], outputs: Sequence[Key], translate: Callable[..., Sequence[Value]]
+) -> Layer:
+    """A layer that the file lacks, for a `Function`. It takes the name of the layer that `b` is tracing.
+
+    `translate` is called with a builder and then the inputs' values.
+    """
     name = b.layers[0] if b.layers else ""
     return Layer(name, "body", tuple(inputs), tuple(outputs), lambda inner, values: translate(inner, *values))

@@ -31,8 +31,8 @@ class Subgraph:
         require(given == taken, f"its subgraph takes {taken} inputs, not {given}")
         tensors = {**outer, **self.constants, **dict(zip(self.inputs, arguments, strict=True))}
         # Nesting and unrolling multiply layers, and those that fold leave no node for the graph's own limit to count.
-        builder.spent.inner_layers += 1 + len(self.layers) + len(tensors) // _TENSORS_PER_LAYER
-        if builder.spent.inner_layers > MAX_NODES:
+        builder.budget.subgraph_layers += 1 + len(self.layers) + len(tensors) // _TENSORS_PER_LAYER
+        if builder.budget.subgraph_layers > MAX_NODES:
             raise UnsupportedError(f"its subgraphs unroll past the limit of {MAX_NODES:,} layers, or never end")
         for layer in self.layers:
             try:

@@ -1,4 +1,4 @@
-"""Writing a short loop out, trip by trip, where it can't be a native one."""
+"""Unrolling a short loop that can't be a native one."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -11,9 +11,9 @@ class TooLong(Exception):
 
 
 def trips_to_unroll(b: Builder) -> Iterator[int]:
-    """0, 1, 2 and so on, until the trips have traced as many layers as a loop may be written out to."""
-    most = b.spent.inner_layers + b.spent.most_unrolled
+    """0, 1, 2 and so on, until the trips have traced as many layers as a loop may be unrolled to."""
+    most = b.budget.subgraph_layers + b.budget.max_unrolled_layers
     for trip in count():
-        if b.spent.inner_layers > most:
+        if b.budget.subgraph_layers > most:
             raise TooLong
         yield trip

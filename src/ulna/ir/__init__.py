@@ -5,9 +5,13 @@ from ulna.ir.graph import Graph, Node, Op, Permuted, Split, Value
 from ulna.ir.spec import TensorSpec, fits, shape_text
 from ulna.ir.types import (
     BOOL,
+    FLOAT16,
     FLOAT32,
+    FLOAT64,
+    INT8,
     INT32,
     INT64,
+    UINT8,
     UNKNOWN,
     Array,
     DType,
@@ -22,9 +26,13 @@ from ulna.ir.types import (
 
 __all__ = [
     "BOOL",
+    "FLOAT16",
     "FLOAT32",
+    "FLOAT64",
+    "INT8",
     "INT32",
     "INT64",
+    "UINT8",
     "UNKNOWN",
     "Array",
     "Constant",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ulna.extents import Symbols, evaluator, extents_in
-from ulna.ir.graph import Graph, Node, Value
+from ulna.ir.graph import Graph, Op
 
 
 def _types_and_ops(graph: Graph) -> Iterator[object]:
@@ -35,12 +35,9 @@ class GraphEvaluator:
 
 
 def _rewritten(graph: Graph, change: Callable[[Any], Any]) -> Graph:
-    new = {value: Value(change(value.type), value.name) for value in graph.inputs}
-    nodes = []
-    for node in graph.nodes:
-        op = change(node.op).with_bodies([_rewritten(body, change) for body in node.op.bodies])
-        nodes.append(copy := Node(op, tuple([new.get(x, x) for x in node.inputs]), (), node.layers))
-        copy.outputs = tuple([Value(change(value.type), value.name, copy) for value in node.outputs])
-        new.update(zip(node.outputs, copy.outputs, strict=True))
-    inputs, outputs = (tuple([new.get(x, x) for x in values]) for values in (graph.inputs, graph.outputs))
-    return Graph(inputs, tuple(nodes), outputs)
+    """A copy in which `change` has been applied to each type and op, those of the bodies included."""
+
+    def new_op(op: Op) -> Op:
+        return change(op).with_bodies([_rewritten(body, change) for body in op.bodies])
+
+    return graph.copy(change, new_op)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 from ulna.ir.constant import Constant
 from ulna.ir.types import Array, DType, Quantization, Shape, Storage, TensorType
+
+T = TypeVar("T")
 
 
 class Permuted(NamedTuple):
@@ -77,7 +79,7 @@ class Op:
 
     @property
     def row_axis(self) -> int | None:
-        """The one axis that it goes along several times, and so would rather have contiguous."""
+        """The one axis that it makes several passes along, as softmax does. It is fastest if that is contiguous."""
         return None
 
     @property
@@ -158,6 +160,10 @@ class Node:
         return f"layer {self.layers[0]!r} ({self.op.name})" if self.layers else self.op.name
 
 
+def _unchanged(item: T) -> T:
+    return item
+
+
 @dataclass(eq=False, slots=True)
 class Graph:
     """Nodes in an order in which they can run. An output may be an input or a constant, and may repeat."""
@@ -179,13 +185,15 @@ class Graph:
         for node in self.nodes:
             yield from node.walk()
 
-    def copy(self) -> Graph:
-        """The same ops and constants on new nodes and values. Its inputs have no producers."""
-        copies = {value: Value(value.type, value.name) for value in self.inputs}
+    def copy(
+        self, new_type: Callable[[TensorType], TensorType] = _unchanged, new_op: Callable[[Op], Op] = _unchanged
+    ) -> Graph:
+        """This graph on new nodes and values, with the same constants. Its inputs have no producers."""
+        copies = {value: Value(new_type(value.type), value.name) for value in self.inputs}
         nodes = []
         for node in self.nodes:
-            nodes.append(copy := Node(node.op, tuple([copies.get(x, x) for x in node.inputs]), (), node.layers))
-            copy.outputs = tuple([Value(value.type, value.name, copy) for value in node.outputs])
+            nodes.append(copy := Node(new_op(node.op), tuple([copies.get(x, x) for x in node.inputs]), (), node.layers))
+            copy.outputs = tuple([Value(new_type(value.type), value.name, copy) for value in node.outputs])
             copies.update(zip(node.outputs, copy.outputs, strict=True))
         inputs, outputs = (tuple([copies.get(x, x) for x in values]) for values in (self.inputs, self.outputs))
         return Graph(inputs, tuple(nodes), outputs)

@@ -20,9 +20,13 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 BOOL: DType = np.dtype(np.bool_)
+INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
 
 UNKNOWN = -1
 """The extent of an axis whose size depends on computed data. Such a tensor ends a plan."""
@@ -46,14 +50,14 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
-def _ends(numbers: Array) -> tuple[Any, Any]:
-    """The least and the greatest of `numbers`. Most often there is one, and NumPy is slow to reduce that."""
+def _min_and_max(numbers: Array) -> tuple[Any, Any]:
+    """Most often there is one number, which NumPy is slow to reduce."""
     return (numbers.item(),) * 2 if numbers.size == 1 else (numbers.min(), numbers.max())
 
 
 def are_scales(numbers: Array) -> bool:
     """Whether all are positive and finite."""
-    least, greatest = _ends(numbers)
+    least, greatest = _min_and_max(numbers)
     return bool(0 < least <= greatest < math.inf)
 
 
@@ -123,7 +127,7 @@ class Storage:
             return
         if self.dtype.kind not in "iu":
             raise ModelError(f"a {self.dtype} tensor can't be quantized")
-        (low, high), (least, greatest) = self.bounds, _ends(self.quantization.zero_points)
+        (low, high), (least, greatest) = self.bounds, _min_and_max(self.quantization.zero_points)
         if least < low or greatest > high:
             raise ModelError(f"a zero point lies outside the range of {self.dtype}")
 
@@ -142,6 +146,13 @@ class Storage:
         """The least and the greatest element of an integer type."""
         bits = 8 * self.dtype.itemsize
         return (0, 2**bits - 1) if self.dtype.kind == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+    @property
+    def level_bounds(self) -> tuple[int, int]:
+        """`bounds` less the zero point, of a storage that is quantized per tensor."""
+        assert self.quantization
+        (low, high), zero_point = self.bounds, self.quantization.zero_point
+        return low - zero_point, high - zero_point
 
     def decode(self, stored: Array) -> Array:
         """The numbers that `stored` stands for: float64, which is exact, if quantized."""

@@ -17,7 +17,7 @@ from ulna.network.layers.linear import Sliding
 from ulna.network.layers.recurrent import GATES, LSTM_ACTIVATIONS, LSTM_TENSORS, Gated, IntegerGated, gate_tensors
 from ulna.ops.builder import positive_axis
 from ulna.ops.checks import require
-from ulna.ops.window import Pads, same_pads
+from ulna.ops.window import Pads, Window
 
 Ints: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = Literal["valid", "same"] | int | Sequence[int] | Sequence[Sequence[int]]
@@ -92,8 +92,7 @@ def sliding(
     if not isinstance(padding, str):
         pads = pairs(padding, rank)
     elif is_same(padding) and len(size) == len(shape) - 2 == rank:
-        spans = [(n - 1) * step + 1 for n, step in zip(size, dilations, strict=True)]
-        pads = same_pads(kind.data_layout.spatial(shape), spans, strides)
+        pads = Window.unpadded(size, strides, dilations).with_same_pads(kind.data_layout.spatial(shape)).pads
     else:  # a wrong rank is reported by the layer
         require(padding.lower() in ("valid", "same"), f'padding is "valid", "same" or numbers, not {padding!r}')
         pads = pairs(0, rank)

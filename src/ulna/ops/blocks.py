@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulna.ir import FLOAT32, Array, DType, Split, Storage, TensorType, Value
+from ulna.ir import FLOAT32, INT8, UINT8, Array, DType, Split, Storage, TensorType, Value
 from ulna.ops.builder import Builder
 from ulna.ops.checks import require
 from ulna.ops.composite import Composite
@@ -26,7 +26,6 @@ from ulna.ops.movement import Transpose
 from ulna.ops.sub_byte import Unpack, pack, unpack
 from ulna.records import record
 
-INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 TOP_LEVEL = 127
 """What the greatest magnitude in a block becomes, when it is rounded to 8 bits."""
 BLOCK_MULTIPLE = 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,7 +20,7 @@ from ulna.ops.elementwise import Clamp, Convert, Map, Reinterpret, Select
 from ulna.ops.host import Host, WithSizes
 from ulna.ops.indexing import Gather
 from ulna.ops.linear import MatMul
-from ulna.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from ulna.ops.movement import Broadcast, Concat, Pad, PadMode, Reshape, Slice, Transpose
 from ulna.ops.reduction import Reduce, Reduction
 from ulna.ops.shape_tensors import is_known, sources_of
 from ulna.ops.tracer import Tracer, ValueNeeded, constant
@@ -29,8 +29,6 @@ Operand: TypeAlias = Value | Array | float
 """A number or array becomes a constant of the other operands' real type."""
 Body: TypeAlias = Callable[["Builder", Sequence[Value]], Sequence[Value]]
 """Traces a branch or loop into the builder that it is given. It may read values from outside."""
-PadMode: TypeAlias = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
-
 _BATCH_BYTES = 1 << 20
 _MOST_BATCHED_TRIPS = 256
 
@@ -42,6 +40,7 @@ def positive_axis(axis: int, rank: int) -> int:
 
 
 def _values(b: Builder, operands: Sequence[Operand]) -> list[Value]:
+    """The operands, with each number or array made a tensor of the first tensor's real type."""
     dtype = next(x.storage.real_dtype for x in operands if isinstance(x, Value))
     try:
         return [
@@ -154,6 +153,10 @@ class Builder(Tracer):
         ends = accumulate(sizes)
         return [self.slice(x, axis, span(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
 
+    def unstack(self, x: Value, axis: int) -> list[Value]:
+        """The inverse of `stack`, along a short axis."""
+        return [self.squeeze(part, [axis]) for part in self.split(x, axis, [1] * x.shape[positive_axis(axis, x.rank)])]
+
     def broadcast(self, x: Value, shape: Iterable[int]) -> Value:
         extents = tuple(map(as_integer, shape))
         return x if surely_same(extents, x.shape) else self.apply(Broadcast(extents), x)
@@ -162,9 +165,8 @@ class Builder(Tracer):
         """A number that may be a free extent, or a deferred float."""
         if not has_free(number):
             return constant(number, dtype)
-        return self.cast(
-            self.shape_tensor([number], (), np.float64 if isinstance(number, Deferred) else np.int64), dtype
-        )
+        exact_dtype = np.float64 if isinstance(number, Deferred) else np.int64
+        return self.cast(self.shape_tensor([number], (), exact_dtype), dtype)
 
     def full(self, shape: Iterable[int], fill: float, dtype: DTypeLike) -> Value:
         return self.broadcast(self.scalar(fill, dtype), shape)
@@ -275,6 +277,7 @@ class Builder(Tracer):
         """A batch of trips, as many as a little memory holds the items of: see `ScanWhile`."""
         (graph,), captured = self._bodies([body], [value.type for value in variables])
         item_bytes = sum(item.type.nbytes for item in graph.outputs[len(variables) :])
+        # About min(_BATCH_BYTES / item_bytes, _MOST_BATCHED_TRIPS), without a comparison that would guard free extents.
         trips = 1 + _BATCH_BYTES // (item_bytes + _BATCH_BYTES // _MOST_BATCHED_TRIPS)
         return self.apply_all(ScanWhile(graph, len(variables), trips), [*variables, *captured])
 
@@ -298,7 +301,10 @@ class Builder(Tracer):
         return [inner.graph(results, captured) for inner, results in traced], captured
 
     def _outer_source(self, value: Value) -> Value:
-        """If `value` is arithmetic on a few integers from outside this body, one that isn't known. Otherwise itself."""
+        """What the enclosing graph must learn at a graph break, for this body to know `value`.
+
+        If `value` is arithmetic on a few integers from outside, that is the first unknown one of them.
+        """
         outer = {inner: original for original, inner in self.captures.items()}
         sources = sources_of(value)
         if sources and all(source in outer for source in sources):

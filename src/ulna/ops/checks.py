@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from ulna.errors import ModelError
 from ulna.ir import Shape, Storage, TensorType, is_float, with_rank
 
 
 def require(condition: object, problem: str) -> None:
-    """`problem` is built even when all is well, so code that runs for every node keeps dtypes out of it."""
+    """`problem` is built even when all is well. Dtypes are slow to format, so busy code raises by itself."""
     if not condition:
         raise ModelError(problem)
 
@@ -21,6 +24,11 @@ def require_axes(axes: Iterable[int], rank: int) -> None:
 def require_indices(indices: TensorType) -> None:
     if indices.dtype.kind not in "iu" or indices.quantization:
         raise ModelError(f"indices must be plain integers, not {indices.storage}")
+
+
+def require_size(shape: Iterable[int], dtype: DTypeLike) -> None:
+    """Refuse an array that would be past the limits on tensors, before any memory is spent on it."""
+    TensorType(tuple(shape), Storage(np.dtype(dtype)))
 
 
 def broadcast(*shapes: Shape) -> Shape:

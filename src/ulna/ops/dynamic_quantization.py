@@ -47,14 +47,14 @@ class ChooseScale(Composite, FixedLayout):
     def decomposed(self, b: Builder, *operands: Value) -> Sequence[Value]:
         (x,), keep_axes = operands, self.batch_axes > 0
         axes = range(self.batch_axes, x.rank)
-        depth = b.map("neg", b.map("min", b.reduce("min", x, axes, keep_axes), 0))
-        height = b.map("max", b.reduce("max", x, axes, keep_axes), 0)
-        span = b.map("max" if self.symmetric else "add", height, depth)
+        below_zero = b.map("neg", b.map("min", b.reduce("min", x, axes, keep_axes), 0))
+        above_zero = b.map("max", b.reduce("max", x, axes, keep_axes), 0)
+        span = b.map("max" if self.symmetric else "add", above_zero, below_zero)
         scale = b.select(b.map("equal", span, 0), 1, b.div(span, self.steps))
         if self.symmetric:
             return scale, b.full(scale.shape, 0, self.dtype)
         least, _ = Storage(self.dtype).bounds
-        return scale, b.cast(b.add(b.map("round", b.div(depth, scale)), least), self.dtype)
+        return scale, b.cast(b.add(b.map("round", b.div(below_zero, scale)), least), self.dtype)
 
 
 @record

@@ -24,7 +24,7 @@ def _erf(x: Array) -> Array:
     return np.vectorize(math.erf, otypes=[np.float64])(x)
 
 
-def _checked(divide: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+def _refusing_zero(divide: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     def checked(x: Array, y: Array) -> Array:
         if y.dtype.kind in "iu" and x.size and not y.all():
             raise RunError("integer division by zero")
@@ -77,10 +77,10 @@ FUNCTIONS: dict[str, Function] = {
     "add": Function(2, "fi", np.add),
     "sub": Function(2, "fi", np.subtract),
     "mul": Function(2, "fi", np.multiply),
-    "div": Function(2, "fi", _checked(_divide)),
-    "rem": Function(2, "fi", _checked(np.fmod)),
-    "floor_div": Function(2, "fi", _checked(_floor_divide)),
-    "floor_mod": Function(2, "fi", _checked(np.mod)),
+    "div": Function(2, "fi", _refusing_zero(_divide)),
+    "rem": Function(2, "fi", _refusing_zero(np.fmod)),
+    "floor_div": Function(2, "fi", _refusing_zero(_floor_divide)),
+    "floor_mod": Function(2, "fi", _refusing_zero(np.mod)),
     "pow": Function(2, "fi", _power),
     "atan2": Function(2, "f", np.arctan2),
     "max": Function(2, "fi", np.maximum),
@@ -99,6 +99,10 @@ FUNCTIONS: dict[str, Function] = {
     "greater": Function(2, "fi", np.greater, is_predicate=True),
     "greater_equal": Function(2, "fi", np.greater_equal, is_predicate=True),
 }
+
+
+DIVISIONS = frozenset({"div", "rem", "floor_div", "floor_mod"})
+"""The functions that stop the run if an integer divisor is 0."""
 
 
 def _kind(dtype: DType) -> str:

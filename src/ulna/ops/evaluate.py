@@ -50,7 +50,7 @@ def evaluate_node(node: Node, arrays: Sequence[Array]) -> list[Array]:
         ]
     except RunError as error:
         if node.op.bodies and str(error).startswith("layer "):
-            raise
+            raise  # it names the layer inside the body, which says more than this one would
         raise RunError(f"{node}: {error}") from error.__cause__
 
 

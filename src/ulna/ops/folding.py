@@ -14,7 +14,7 @@ from functools import cache
 from ulna.errors import RunError
 from ulna.ir import UNKNOWN, Array, Constant, Node, Op, TensorType, Value
 from ulna.ir.constant import SMALL
-from ulna.ops.elementwise import Map
+from ulna.ops.elementwise import DIVISIONS, Map
 from ulna.ops.evaluate import evaluate_node
 from ulna.ops.half_precision import remember_origin
 from ulna.ops.host import Host
@@ -23,12 +23,10 @@ from ulna.ops.movement import Movement
 
 _MAX_RECIPE_DEPTH = 8
 _SLOW_FUNCTIONS = {"erf", "gelu", "pow", "atan2", "rem", "floor_mod"}
-_DIVISIONS = {"div", "rem", "floor_div", "floor_mod"}
-
 # Work is counted in elements that NumPy reads or writes, which take about a nanosecond each.
 _BASE_BUDGET = 2**29
 _BUDGET_PER_WEIGHT = 256
-_TRIFLE = 16 * SMALL
+_NEGLIGIBLE_COST = 16 * SMALL
 """Folds this cheap are free, so that arithmetic on shapes never waits for a run."""
 _COST_PER_TAP = 4096
 """The references of windowed ops go round a Python loop for each place in the window."""
@@ -53,51 +51,59 @@ class FoldingBudget:
 
     def __init__(self, work: float = _BASE_BUDGET) -> None:
         self._left = work
-        self._known: set[Constant] = set()
+        self._counted: set[Constant] = set()
         """Constants that can't add to the budget: those that did so before, and the results of folds."""
         self._recipes: dict[Hashable, Constant] = {}
 
     def fold(self, node: Node) -> bool:
-        """Turn the node's outputs into constants, unless that fails. Raises `OverBudget`."""
+        """Turn the node's outputs into constants, unless computing them fails. Raises `OverBudget`."""
         sources = [value.constant for value in node.inputs if value.constant]
         cost = _own_cost(node) + sum(source.cost for source in set(sources))
         depth = 1 + max(source.depth for source in sources)
         is_small = depth == 1 and all(value.type.size <= SMALL for value in node.outputs)
-        at_once = is_small or depth > _MAX_RECIPE_DEPTH or len(node.outputs) != 1 or isinstance(node.op, Host)
-        recipe = None if at_once else _recipe_key(node, sources)
-        if recipe in self._recipes:
-            node.output.constant = self._recipes[recipe]
-            return True
-        if cost > _TRIFLE:
-            self._pay(cost, node)
-
-        def compute() -> list[Array]:
-            return evaluate_node(node, [source.array() for source in sources])
-
         try:
-            arrays = compute() if at_once or _can_fail(node) else []
+            if is_small or depth > _MAX_RECIPE_DEPTH or len(node.outputs) != 1 or isinstance(node.op, Host):
+                self._fold_now(node, sources, cost)
+            else:
+                self._fold_to_recipe(node, sources, cost, depth)
         except RunError:
             return False
-        if at_once:
-            for value, array in zip(node.outputs, arrays, strict=True):
-                value.constant = Constant.holding(array)
-                if UNKNOWN in value.shape:
-                    value.type = TensorType(array.shape, value.storage)
-        else:
-            # A small result is kept once it has been computed, since it may have taken much work.
-            results = cache(compute) if node.output.type.size <= SMALL else compute
-            node.output.constant = _Recipe(node, lambda: results()[0], recipe, depth, cost)
-        remember_origin(node)
-        if not at_once and node.output.constant:
-            self._recipes[recipe] = node.output.constant
         if not is_small:
-            self._known.update(value.constant for value in node.outputs if value.constant)
+            self._counted.update(value.constant for value in node.outputs if value.constant)
         return True
 
+    def _fold_now(self, node: Node, sources: list[Constant], cost: int) -> None:
+        self._pay(cost, node)
+        for value, array in zip(node.outputs, _results(node, sources), strict=True):
+            value.constant = Constant.holding(array)
+            if UNKNOWN in value.shape:
+                value.type = TensorType(array.shape, value.storage)
+        remember_origin(node)
+
+    def _fold_to_recipe(self, node: Node, sources: list[Constant], cost: int, depth: int) -> None:
+        key = _recipe_key(node, sources)
+        if key in self._recipes:
+            node.output.constant = self._recipes[key]
+            return
+        self._pay(cost, node)
+
+        def compute() -> Array:
+            return _results(node, sources)[0]
+
+        if _can_fail(node):
+            compute()  # a recipe must not fail later, when a backend reads it
+        # A small result is kept once it has been computed, since it may have taken much work.
+        is_kept = node.output.type.size <= SMALL
+        node.output.constant = _Recipe(node, cache(compute) if is_kept else compute, key, depth, cost)
+        remember_origin(node)
+        self._recipes[key] = node.output.constant
+
     def _pay(self, cost: int, node: Node) -> None:
+        if cost <= _NEGLIGIBLE_COST:
+            return
         for value in node.inputs:
-            if value.constant and value.type.size > SMALL and value.constant not in self._known:
-                self._known.add(value.constant)
+            if value.constant and value.type.size > SMALL and value.constant not in self._counted:
+                self._counted.add(value.constant)
                 self._left += _BUDGET_PER_WEIGHT * value.type.size
         if cost > self._left:
             raise OverBudget
@@ -121,6 +127,10 @@ def _unchanged(array: Array) -> list[Array]:
     return [array]
 
 
+def _results(node: Node, sources: list[Constant]) -> list[Array]:
+    return evaluate_node(node, [source.array() for source in sources])
+
+
 def _own_cost(node: Node) -> int:
     written = sum(abs(value.type.size) for value in node.outputs)
     if isinstance(node.op, Movement):
@@ -135,7 +145,7 @@ def _own_cost(node: Node) -> int:
 def _can_fail(node: Node) -> bool:
     """Whether some operands stop the run: an index out of range, or an integer division by zero."""
     if isinstance(node.op, Map):
-        return node.op.function in _DIVISIONS and node.inputs[0].storage.real_dtype.kind in "iu"
+        return node.op.function in DIVISIONS and node.inputs[0].storage.real_dtype.kind in "iu"
     return isinstance(node.op, Gather | GatherND | ScatterND)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ulna.errors import ModelError
 from ulna.ir import Array, Shape, Split, TensorType
-from ulna.ops.checks import broadcast, real_storage, require
+from ulna.ops.checks import broadcast, real_storage, require, require_size
 from ulna.ops.families import FixedLayout, Windowed, split_first
 from ulna.ops.window import Pads, Window
 from ulna.records import record
@@ -86,7 +86,7 @@ class TransposedConv(Windowed):
         full = self._full_extents(x.shape)
         extents = [n - sum(pads) for n, pads in zip(full, self.window.pads, strict=True)]
         require(all(n > 0 for n in (*extents, *x.shape[1:-1])), "a transposed convolution's input or output is empty")
-        TensorType((x.shape[0], *full, weights.shape[0]), real_storage(x))  # the size limit covers cropping
+        require_size((x.shape[0], *full, weights.shape[0]), x.storage.real_dtype)  # before cropping
         return _result((x.shape[0], *extents, weights.shape[0]), x, weights, bias)
 
     def reference(self, *operands: Array) -> Array:
@@ -96,7 +96,8 @@ class TransposedConv(Windowed):
             y[part] += _mix_channels(x, weights, tap, self.groups)
         pads = ((0, 0), *self.window.pads, (0, 0))
         y = np.pad(y, [(max(-before, 0), max(-after, 0)) for before, after in pads])
-        y = y[tuple(slice(max(b, 0), n - max(a, 0)) for n, (b, a) in zip(y.shape, pads, strict=True))]
+        axes = zip(y.shape, pads, strict=True)
+        y = y[tuple(slice(max(before, 0), n - max(after, 0)) for n, (before, after) in axes)]
         return y + bias[0] if bias else y
 
     def macs(self, inputs: Sequence[TensorType], output: TensorType) -> int:

@@ -1,7 +1,7 @@
 """Operations that rearrange elements in a way that the attributes fix."""
 
 import math
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from ulna.ops.families import AlongAxis, FixedLayout, Opaque, before_transpose, 
 from ulna.ops.window import Pads
 from ulna.records import record
 
+PadMode: TypeAlias = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
+
 
 class Movement(Op, abstract=True):
     """An op that only copies elements. Where all its data share one storage, nothing is decoded."""
@@ -22,7 +24,7 @@ class Movement(Op, abstract=True):
         return range(count)
 
 
-def _following_axis(x: TensorType, axis: int | None) -> Storage:
+def _with_quantized_axis(x: TensorType, axis: int | None) -> Storage:
     """The storage of `x` once its quantized axis is at `axis`, or is gone."""
     if x.quantization is None or axis is None:
         return moved_storage(x)
@@ -39,10 +41,11 @@ class Reshape(FixedLayout, Movement):
             raise ModelError(f"shape {list(x.shape)} can't be reshaped to {list(self.shape)}")
         moved_to = None
         if x.quantization and (axis := x.quantization.axis) is not None:
+            # The scales stay with the axis that has the same extent, and as many elements before it.
             place = math.prod(x.shape[:axis]), x.shape[axis]
             places = [(math.prod(self.shape[:i]), n) for i, n in enumerate(self.shape)]
             moved_to = places.index(place) if place in places else None
-        return TensorType(self.shape, _following_axis(x, moved_to))
+        return TensorType(self.shape, _with_quantized_axis(x, moved_to))
 
     def split(self, axis: int, extent: int, *operands: TensorType) -> Split | None:
         keeps_axis = operands[0].shape[: axis + 1] == self.shape[: axis + 1]
@@ -63,7 +66,7 @@ class Transpose(FixedLayout, Movement):
         if sorted(self.order) != list(range(x.rank)):
             raise ModelError(f"{list(self.order)} is not a permutation of {x.rank} axes")
         axis = x.quantization.axis if x.quantization else None
-        storage = _following_axis(x, None if axis is None else self.order.index(axis))
+        storage = _with_quantized_axis(x, None if axis is None else self.order.index(axis))
         return TensorType(tuple(x.shape[axis] for axis in self.order), storage)
 
     def split(self, axis: int, extent: int, *operands: TensorType) -> Split | None:
@@ -97,9 +100,13 @@ class Slice(Movement):
         keeps_axis = is_whole(self.ranges[axis], operands[0].shape[axis])
         return Split(Slice(with_item(self.ranges, axis, span(extent))), (axis,)) if keeps_axis else None
 
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """As Python's. A reversed range that reaches index 0 stops at -1, which a slice would count from the end."""
+        return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in self.ranges)
+
     def reference(self, *operands: Array) -> Array:
-        parts = (slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in self.ranges)
-        return operands[0][tuple(parts)]
+        return operands[0][self.slices]
 
 
 @record
@@ -139,7 +146,7 @@ class Pad(Movement):
     """Operands: `x` and, in constant mode, a scalar to pad with. The other modes are NumPy's."""
 
     pads: Pads
-    mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant"
+    mode: PadMode = "constant"
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, *fill = operands

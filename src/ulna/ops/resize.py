@@ -56,6 +56,7 @@ class Resize(Op):
         below, remainder = np.divmod(np.clip(numerator, 0, (old - 1) * denominator), denominator)
         if self.method == "linear":
             return below, np.minimum(below + 1, old - 1), remainder / denominator
+        # A sample lies `remainder / denominator` past `below`. Twice the remainder must exceed this to round up.
         threshold = {
             "floor": 2 * denominator,
             "ceil": 0,

@@ -20,9 +20,9 @@ from ulna.ops.folding import FoldingBudget, OverBudget, barrier, is_barrier
 from ulna.ops.from_extents import FromExtents
 from ulna.ops.host import Host, WithSizes
 
-_CONSTANT = attrgetter("constant")
-_MOST_PACKED = 4
-"""How many weights one stored element may hold."""
+_is_constant = attrgetter("constant")
+_MAX_WEIGHTS_PER_ELEMENT = 4
+"""A byte of a file holds up to four 2-bit weights."""
 
 
 class ValueNeeded(Exception):
@@ -43,7 +43,7 @@ def constant(
 
 
 def _is_fixed(op: Op, operands: Sequence[Value]) -> bool:
-    return all(map(_CONSTANT, operands)) and not has_free(op)
+    return all(map(_is_constant, operands)) and not has_free(op)
 
 
 def _result_types(op: Op, operands: Sequence[Value], storages: Sequence[Storage] | None) -> tuple[TensorType, ...]:
@@ -59,12 +59,13 @@ def _elements(values: Sequence[Value]) -> int:
 
 
 @dataclass
-class Spent:
-    """The work that tracing one graph has taken so far, its bodies included. Each kind has a limit."""
+class Budget:
+    """What bounds the work of tracing one graph, its bodies included."""
 
-    inner_layers: int = 0
-    most_unrolled: float = 1000
-    """How many layers one loop may be written out to."""
+    subgraph_layers: int = 0
+    """How many layers of subgraphs have been traced so far."""
+    max_unrolled_layers: float = 1000
+    """How many layers one loop may be unrolled to."""
     folding: FoldingBudget = field(default_factory=FoldingBudget)
 
 
@@ -78,7 +79,7 @@ class Tracer:
         """The source layers that new nodes are credited to."""
         self.captures: dict[Value, Value] = {}
         """For each outer value that this body reads, the value that stands for it inside."""
-        self.spent: Spent = parent.spent if parent else Spent()
+        self.budget: Budget = parent.budget if parent else Budget()
         self._own: set[Value] = set()
         self._nesting: int = parent._nesting + 1 if parent else 0
         if self._nesting > MAX_NESTING:
@@ -105,6 +106,7 @@ class Tracer:
     def apply_all(
         self, op: Op, operands: Sequence[Value], storages: Sequence[Storage] | None = None
     ) -> tuple[Value, ...]:
+        """The results of `op`: shape tensors or constants if they can be folded now, or else those of a new node."""
         if type(op) is Host:
             pin_captured(op.function.function if isinstance(op.function, WithSizes) else op.function)
         try:
@@ -120,11 +122,11 @@ class Tracer:
                 return (self.shape_tensor(elements, types[0].shape, types[0].dtype),)
         elif type(op) is FromExtents and not has_free(op):
             return (constant(example(op).reference()),)
-        elif all(map(_CONSTANT, operands)) and self._foldable(node):
+        elif all(map(_is_constant, operands)) and self._foldable(node):
             if (plain := example(op)) is not op:  # its extents have been pinned
                 return self.apply_all(plain, operands, storages)
             try:
-                if self.spent.folding.fold(node):
+                if self.budget.folding.fold(node):
                     return outputs
             except OverBudget:
                 node.inputs = (self.apply(barrier(operands[0].type), operands[0]), *operands[1:])
@@ -143,9 +145,11 @@ class Tracer:
         if not operands or not _is_fixed(op, operands):
             return None
         with stored_weights():
-            if sum(kind.size for kind in _result_types(op, operands, storages)) <= _MOST_PACKED * _elements(operands):
+            if sum(kind.size for kind in _result_types(op, operands, storages)) <= _MAX_WEIGHTS_PER_ELEMENT * _elements(
+                operands
+            ):
                 results = self.apply_all(op, operands, storages)
-                return results if all(map(_CONSTANT, results)) else None
+                return results if all(map(_is_constant, results)) else None
         return None
 
     def from_extents(self, function: Callable[..., object], arguments: Sequence[object], kind: TensorType) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 from ulna.errors import ModelError
 from ulna.extents import deferred_int, surely_equal, upper_bound
 from ulna.ir import Array, Shape, Storage, TensorType
-from ulna.ops.checks import require
+from ulna.ops.checks import require, require_size
 from ulna.records import record
 
 Pads: TypeAlias = tuple[tuple[int, int], ...]
@@ -58,8 +58,17 @@ class Window:
         axes = zip(self.size, self.pads, strict=True)
         return max(self.dilations) == 1 and all(before < n and after < n for n, (before, after) in axes)
 
+    @classmethod
+    def unpadded(cls, size: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> "Window":
+        return cls(tuple(size), tuple(strides), tuple(dilations), ((0, 0),) * len(size))
+
     def without_pads(self) -> "Window":
-        return Window(self.size, self.strides, self.dilations, ((0, 0),) * len(self.size))
+        return Window.unpadded(self.size, self.strides, self.dilations)
+
+    def with_same_pads(self, extents: Sequence[int], *, extra_before: bool = False) -> "Window":
+        """With the padding that `same_pads` gives over an image of `extents`."""
+        pads = same_pads(extents, self.spans, self.strides, extra_before=extra_before)
+        return Window(self.size, self.strides, self.dilations, pads)
 
     def with_unit_height(self) -> "Window":
         """The same window with one more leading axis, for formats that have no 1-D windows."""
@@ -73,7 +82,7 @@ class Window:
         require(x.rank == len(self.size) + 2, f"a {len(self.size)}-D window can't slide over {list(x.shape)}")
         require(all(pad >= 0 for pair in self.pads for pad in pair), "padding can't be negative")
         padded = self.padded(x.shape[1:-1])
-        TensorType((x.shape[0], *padded, x.shape[-1]), Storage(x.dtype))  # the size limit covers padding
+        require_size((x.shape[0], *padded, x.shape[-1]), x.dtype)
         if any(n < span for n, span in zip(padded, self.spans, strict=True)):
             raise ModelError(f"a window of {list(self.spans)} is larger than its padded input, {list(padded)}")
         return tuple((n - span) // s + 1 for n, span, s in zip(padded, self.spans, self.strides, strict=True))

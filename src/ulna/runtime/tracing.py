@@ -141,7 +141,7 @@ def first_stage(spec: TraceSpec, arguments: Sequence[Value], *, unrolls_all: boo
     """
     imported_graph, builder = spec.imported_graph, Builder()
     if unrolls_all:
-        builder.spent.most_unrolled = math.inf
+        builder.budget.max_unrolled_layers = math.inf
     keys = [*(port.key for port in imported_graph.inputs), *imported_graph.state]
     builder.inputs += arguments
     return _trace(spec, 0, builder, {**imported_graph.constants, **dict(zip(keys, arguments, strict=True))})
@@ -157,7 +157,7 @@ def function_stage(function: Function, holders: tuple[str, ...], forms: Forms, s
 
 def _builder_within_run() -> Builder:
     builder = Builder()
-    builder.spent.folding = FoldingBudget(math.inf)  # long work has waited for the run
+    builder.budget.folding = FoldingBudget(math.inf)  # long work has waited for the run
     return builder
 
 

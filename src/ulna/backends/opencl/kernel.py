@@ -13,10 +13,8 @@ from functools import cached_property
 import numpy as np
 
 from ulna.backends.opencl.index import ZERO, Index, unflatten
-from ulna.backends.opencl.lanes import HALF, Lanes, c_type, literal
-from ulna.ir import BOOL, FLOAT32, DType, Value
-
-_BYTE: DType = np.dtype(np.uint8)
+from ulna.backends.opencl.lanes import Lanes, c_type, literal
+from ulna.ir import BOOL, FLOAT16, FLOAT32, UINT8, DType, Value
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ class Kernel:
         """`value` as an argument, whose elements are held as `dtype`."""
         dtype = value.dtype if dtype is None else dtype
         if value not in self.arguments:
-            element, i = c_type(_BYTE if dtype == BOOL else dtype, has_half=True), len(self.arguments)
+            element, i = c_type(UINT8 if dtype == BOOL else dtype, has_half=True), len(self.arguments)
             self._declarations.append(f"__global {'' if written else 'const '}{element} *restrict t{i}, ulong at{i}")
             self.arguments.append(value)
         return Buffer(self, f"t{self.arguments.index(value)}", dtype)
@@ -143,7 +141,7 @@ class Kernel:
     def rounded_to_half(self, x: Lanes) -> Lanes:
         """For devices that can only load and store halves."""
         bits = self.variable(0, np.dtype(np.uint16), x.width)
-        scratch = Buffer(self, f"(__private half *)&{bits}", HALF)
+        scratch = Buffer(self, f"(__private half *)&{bits}", FLOAT16)
         scratch.store(ZERO, x)
         return scratch.load(ZERO, x.width)
 
@@ -160,7 +158,7 @@ class Buffer:
 
     @property
     def _emulates_half(self) -> bool:
-        return self.dtype == HALF and not self.kernel.target.has_half
+        return self.dtype == FLOAT16 and not self.kernel.target.has_half
 
     def _read(self, offset: Index, width: int) -> str:
         if self._emulates_half:
@@ -168,7 +166,7 @@ class Buffer:
         return f"vload{width}(0, {self.name} + {offset})" if width > 1 else f"{self.name}[{offset}]"
 
     def _loaded(self, expression: str, width: int) -> Lanes:
-        return self.kernel.let(expression, _BYTE if self.dtype == BOOL else self.dtype, width).cast(self.dtype)
+        return self.kernel.let(expression, UINT8 if self.dtype == BOOL else self.dtype, width).cast(self.dtype)
 
     def load(self, offset: Index, width: int = 1, stride: int = 1) -> Lanes:
         if stride == 0:
@@ -178,14 +176,14 @@ class Buffer:
         return self.gather([offset + lane * stride for lane in range(width)])
 
     def gather(self, offsets: Sequence[Index]) -> Lanes:
-        vector = self.kernel.type(_BYTE if self.dtype == BOOL else self.dtype, len(offsets))
+        vector = self.kernel.type(UINT8 if self.dtype == BOOL else self.dtype, len(offsets))
         return self._loaded(f"({vector})({', '.join(self._read(offset, 1) for offset in offsets)})", len(offsets))
 
     def store(self, offset: Index, x: Lanes) -> None:
         if self._emulates_half:
-            assert x.dtype in (HALF, FLOAT32)
+            assert x.dtype in (FLOAT16, FLOAT32)
             self.kernel.line(f"vstore_half{suffix(x.width)}({x}, 0, {self.name} + {offset});")
             return
-        x = x.cast(_BYTE) if self.dtype == BOOL else x
+        x = x.cast(UINT8) if self.dtype == BOOL else x
         place = f"{self.name} + {offset}"
         self.kernel.line(f"vstore{x.width}({x}, 0, {place});" if x.width > 1 else f"*({place}) = {x};")

@@ -9,9 +9,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ulna.ir import BOOL, FLOAT32, INT32, DType
+from ulna.ir import BOOL, FLOAT16, FLOAT32, INT32, DType
 
-HALF: DType = np.dtype(np.float16)
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 
@@ -22,7 +21,7 @@ def c_type(dtype: DType, has_half: bool) -> str:
     alike everywhere; few GPUs have it, so they get float32.
     """
     if dtype.kind == "f":
-        return "half" if dtype == HALF and has_half else "float"
+        return "half" if dtype == FLOAT16 and has_half else "float"
     return "int" if dtype == BOOL else "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
 
 
@@ -218,7 +217,7 @@ class Lanes:
         if dtype == BOOL:
             return ~self.equals(0)
         source = self._new(f"-{self}", INT32) if self.dtype == BOOL else self
-        if dtype == HALF and self.kernel.type(HALF) != "half":
+        if dtype == FLOAT16 and self.kernel.type(FLOAT16) != "half":
             return self.kernel.rounded_to_half(source.cast(FLOAT32))
         convert = f"convert_{self.kernel.type(dtype, self.width)}"
         if source.dtype.kind == "f" and dtype.kind != "f":  # NaN "should" become 0, and not every driver agrees

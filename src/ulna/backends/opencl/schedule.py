@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from ulna.backends.opencl import kernels
 from ulna.backends.opencl.kernel import Kernel, Target
-from ulna.backends.opencl.lanes import HALF
 from ulna.codegen.formulas import Fault
 from ulna.codegen.fusion import Group, fuse
 from ulna.errors import UnsupportedError
-from ulna.ir import FLOAT32, DType, Graph, Node, Value
+from ulna.ir import FLOAT16, FLOAT32, DType, Graph, Node, Value
 from ulna.memory import Block, Strategy, lifetimes, plan_arena
 from ulna.ops import Reshape
+from ulna.ops.elementwise import DIVISIONS
 
 MAX_STEPS = 4096
 """A driver can take a tenth of a second to compile a kernel, and can't be interrupted."""
@@ -23,7 +23,7 @@ class Step:
 
     def culprit(self, fault: Fault) -> Node:
         """Only an anchor reads indices, and only a pointwise node divides."""
-        divisions = (node for node in self.group.epilogue if node.op.name in ("div", "rem", "floor_div", "floor_mod"))
+        divisions = (node for node in self.group.epilogue if node.op.name in DIVISIONS)
         return next(divisions) if fault == Fault.DIVISION else self.group.nodes[0]
 
 
@@ -56,7 +56,7 @@ class Schedule:
 
     def held_as(self, value: Value) -> DType:
         inner = not value.constant and value not in self._edges
-        return HALF if self._target.in_half and inner and value.dtype == FLOAT32 else value.dtype
+        return FLOAT16 if self._target.in_half and inner and value.dtype == FLOAT32 else value.dtype
 
     def offset(self, value: Value) -> int:
         """In bytes from the start of the arena."""

@@ -136,7 +136,7 @@ def _multiply(products: Products, shape: Shape) -> Tensor:
     if math.prod(weights.shape[:-2]) == 1:  # a fully connected layer, which TOSA 1.0 writes as a convolution
         filters = weights.reshape([depth, columns]).transpose([1, 0]).reshape([columns, 1, 1, depth])
         pixels = replace(products, x=x.reshape([count * rows, 1, 1, depth]), weights=filters)
-        return convolve(pixels, Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0))))
+        return convolve(pixels, Window.unpadded((1, 1), (1, 1), (1, 1)))
     x = x.broadcast((*batch, rows, depth)).reshape([count, rows, depth])
     weights = weights.broadcast((*batch, depth, columns)).reshape([count, depth, columns])
     y = x.apply("MATMUL", weights, *products.zeros, shape=(count, rows, columns), dtype=products.dtype)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 
 from ulna import ops
 from ulna.backends.tosa import linear, movement, pointwise, pool, reduction, resize
-from ulna.backends.tosa.numbers import UINT8, Operand, held_dtype, rescale
-from ulna.backends.tosa.tensor import INT8, Tensor, expect
+from ulna.backends.tosa.numbers import Operand, held_dtype, rescale
+from ulna.backends.tosa.tensor import Tensor, expect
 from ulna.errors import UnsupportedError
-from ulna.ir import Graph, Node, Op, Value
+from ulna.ir import INT8, UINT8, Graph, Node, Op, Value
 
 MAPPINGS: dict[type[Op], Callable[..., Tensor]] = {
     ops.Map: pointwise.lower_map,

@@ -1,6 +1,7 @@
 """How Ulna's storages are held in TOSA tensors, and the conversions between them.
 
 TOSA computes on signed integers only. A uint8 tensor is held as int8, with 128 taken from its elements and
+from ulna.ir import UINT8
 from its zero point.
 """
 
@@ -11,11 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ulna.backends.tosa.tensor import INT8, Tensor, constant, expect
-from ulna.ir import BOOL, FLOAT32, INT32, Array, DType, Storage, Value, is_float
+from ulna.backends.tosa.tensor import Tensor, constant, expect
+from ulna.ir import BOOL, FLOAT32, INT8, INT32, UINT8, Array, DType, Storage, Value, is_float
 from ulna.ops.compose.fixed_point import Multiplier
 
-UINT8: DType = np.dtype(np.uint8)
 _HELD = {np.dtype(name) for name in ("bool", "int8", "int16", "int32", "float16", "float32")}
 
 

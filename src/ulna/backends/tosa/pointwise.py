@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulna.backends.tosa.numbers import UINT8, Operand, hold, in_8_bits, narrow, requantize, store
-from ulna.backends.tosa.tensor import INT8, Tensor, constant, expect
-from ulna.ir import BOOL, FLOAT32, Node, TensorType, Value
+from ulna.backends.tosa.numbers import Operand, hold, in_8_bits, narrow, requantize, store
+from ulna.backends.tosa.tensor import Tensor, constant, expect
+from ulna.ir import BOOL, FLOAT32, INT8, UINT8, Node, TensorType, Value
 from ulna.ops import Clamp, Map, evaluate_node
 
 

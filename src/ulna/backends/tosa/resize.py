@@ -7,8 +7,8 @@ import numpy as np
 
 from ulna.backends.tosa.movement import take
 from ulna.backends.tosa.numbers import Operand, in_8_bits, narrow, store
-from ulna.backends.tosa.tensor import INT8, Tensor, shape_operand
-from ulna.ir import FLOAT32, INT32, Node, Shape
+from ulna.backends.tosa.tensor import Tensor, shape_operand
+from ulna.ir import FLOAT32, INT8, INT32, Node, Shape
 from ulna.ops import Resize
 
 

@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ulna.errors import UnsupportedError
-from ulna.ir import BOOL, FLOAT32, Array, DType, Shape, with_rank
+from ulna.ir import BOOL, FLOAT32, INT8, Array, DType, Shape, with_rank
 from ulna.ops.checks import broadcast
 from ulna.ops.families import with_item
 
-INT8: DType = np.dtype(np.int8)
 SHAPE: DType = np.dtype(np.int64)
 """TOSA 1.0 has no 64-bit tensors, so this type is free to mark its `shape_t` operands."""
 MAX_RANK = 6

@@ -12,7 +12,7 @@ from ulna.formats import flatbuffer as fb
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.table import CONSTANT, INPUT, LAYERS, OUTPUT, Row
 from ulna.frontend import CustomOp
-from ulna.ir import TensorType, Value
+from ulna.ir import Value
 from ulna.limits import MAX_NODES
 from ulna.network import layers
 from ulna.network.descriptor import Slot
@@ -20,7 +20,7 @@ from ulna.network.layers.linear import from_old_depthwise
 from ulna.network.layers.recurrent import LSTM_TENSORS
 from ulna.network.netlist import Binding, ImportedNetlist, Netlist, Source, Vertex
 from ulna.ops import constant
-from ulna.ops.checks import require
+from ulna.ops.checks import require, require_size
 
 _ROWS = {row.tag: row for row in LAYERS}
 _Indexed = TypeVar("_Indexed", schema.InputSlot, schema.OutputSlot)
@@ -112,7 +112,7 @@ class _Reader:
         elements, quantization = (fb.table(1, schema.ConstTensor).read(entry.table) or schema.ConstTensor()).contents()
         shape = slots[0].static_shape if slots else None
         if shape is not None and (math.prod(shape), slots[0].storage.dtype) == (elements.size, elements.dtype):
-            TensorType(shape, slots[0].storage)
+            require_size(shape, elements.dtype)
             elements, quantization = elements.reshape(shape), slots[0].storage.quantization
         return [constant(elements, quantization=quantization)]
 

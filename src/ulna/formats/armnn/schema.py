@@ -7,10 +7,10 @@ import numpy as np
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats import flatbuffer as fb
 from ulna.formats.armnn.packing import Number, Record, number, vector
-from ulna.ir import BOOL, INT32, Array, Quantization, Storage, TensorType, Value, is_float
+from ulna.ir import BOOL, INT32, Array, Quantization, Storage, Value, is_float
 from ulna.network.descriptor import Slot
 from ulna.ops import constant
-from ulna.ops.checks import require
+from ulna.ops.checks import require, require_size
 
 _DTYPES = [np.dtype(code) for code in ("f2", "f4", "u1", "i4", "?", "i2", "u1", "i2", "i1", "i1", "i8")]
 _NUMBERS = {dtype: _DTYPES.index(dtype) for dtype in _DTYPES} | {np.dtype("u1"): 6, np.dtype("i2"): 7}
@@ -65,7 +65,7 @@ class ConstTensor(fb.Table):
         shape, dtype = slot.static_shape, slot.storage.dtype
         if shape is None:
             raise ModelError("a constant has no shape")
-        TensorType(shape, Storage(dtype))
+        require_size(shape, dtype)
         width = _WIDTHS[self.tag - 1] if self.tag else dtype.itemsize  # 20.08 gives QAsymmS8 data no tag
         bits = fb.array(0, f"i{width}").read(self.data)
         if bits.itemsize != dtype.itemsize or bits.size != math.prod(shape):

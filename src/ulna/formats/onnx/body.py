@@ -5,7 +5,7 @@ from dataclasses import field, replace
 
 from ulna.frontend import Key, Subgraph
 from ulna.frontend.custom import Declared
-from ulna.frontend.driving import Function, variable_operands
+from ulna.frontend.driving import Function, variables_and_constants
 from ulna.ir import Value
 from ulna.ops import Builder
 from ulna.records import record
@@ -33,7 +33,7 @@ class Body(Subgraph):
 
     def as_function(self, role: str) -> tuple[Function, list[Value]]:
         """A function of its inputs and then of some values from outside, and those values."""
-        outer, constants = variable_operands(self.captures)
+        outer, constants = variables_and_constants(self.captures)
         function = Function(role, [*self.inputs, *outer], self.outputs, self.layers, {**constants, **self.constants})
         return function, list(outer.values())
 

@@ -12,7 +12,17 @@ from ulna.errors import ModelError, RunError
 from ulna.formats.onnx.body import Body
 from ulna.frontend import Key
 from ulna.frontend.custom import Declared
-from ulna.frontend.driving import Form, Forms, Function, Runner, Tensors, Variables, flag_of, glue, variable_operands
+from ulna.frontend.driving import (
+    Form,
+    Forms,
+    Function,
+    Runner,
+    Tensors,
+    Variables,
+    flag_of,
+    helper_layer,
+    variables_and_constants,
+)
 from ulna.ir import BOOL, FLOAT32, INT64, Array, Storage, TensorType, Value
 from ulna.ops import Builder, constant
 from ulna.ops.control import too_many_iterations
@@ -79,8 +89,8 @@ def _stacked(form: Form, items: Sequence[Array]) -> tuple[Form, Array]:
 
 def trip_function(b: Builder, body: Body) -> tuple[Function, list[Value]]:
     """For `TripByTrip`: the function, and the values from outside that it takes."""
-    outer, constants = variable_operands(body.captures)
-    start = glue(b, [_INDEX_KEY], body.inputs[:2], partial(index_and_flag, ranks=body.ranks))
+    outer, constants = variables_and_constants(body.captures)
+    start = helper_layer(b, [_INDEX_KEY], body.inputs[:2], partial(index_and_flag, ranks=body.ranks))
     inputs, outputs = [_INDEX_KEY, *body.inputs[2:], *outer], [*body.outputs[1:], body.outputs[0]]
     layers = [start, *body.layers]
     return Function("trip", inputs, outputs, layers, {**constants, **body.constants}), list(outer.values())
@@ -88,13 +98,13 @@ def trip_function(b: Builder, body: Body) -> tuple[Function, list[Value]]:
 
 def scan_function(b: Builder, body: Body, count: int) -> tuple[Function, list[Value]]:
     """As `trip_function`, for a Scan of `count` variables. Its sequences come before the values from outside."""
-    outer, constants = variable_operands(body.captures)
+    outer, constants = variables_and_constants(body.captures)
     sequences = [("sequence", key) for key in body.inputs[count:]]
 
     def items(inner: Builder, index: Value, *scanned: Value) -> list[Value]:
         return [*(inner.gather(x, index, 0) for x in scanned), constant(True)]
 
-    start = glue(b, [_INDEX_KEY, *sequences], [*body.inputs[count:], _RUNNING_KEY], items)
+    start = helper_layer(b, [_INDEX_KEY, *sequences], [*body.inputs[count:], _RUNNING_KEY], items)
     inputs, outputs = [_INDEX_KEY, *body.inputs[:count], *sequences, *outer], [*body.outputs, _RUNNING_KEY]
     layers = [start, *body.layers]
     return Function("trip", inputs, outputs, layers, {**constants, **body.constants}), list(outer.values())
@@ -131,7 +141,7 @@ class InBatches:
 
 def batch_function(b: Builder, body: Body, count: int, step: Step) -> tuple[Function, list[Value]]:
     """For `InBatches`, as `trip_function`."""
-    outer, constants = variable_operands(body.captures)
+    outer, constants = variables_and_constants(body.captures)
     captured = [*outer, *constants]
 
     def batch(inner: Builder, index: Value, limit: Value, running: Value, *operands: Value) -> Sequence[Value]:
@@ -149,5 +159,5 @@ def batch_function(b: Builder, body: Body, count: int, step: Step) -> tuple[Func
 
     inputs: list[Key] = [_INDEX_KEY, _LIMIT_KEY, _RUNNING_KEY, *body.inputs[2:], *outer]
     outputs = [("result", place) for place in range(1 + len(body.outputs))]
-    layer = glue(b, [*inputs, *constants], outputs, batch)
+    layer = helper_layer(b, [*inputs, *constants], outputs, batch)
     return Function("batch", inputs, outputs, [layer], constants), list(outer.values())

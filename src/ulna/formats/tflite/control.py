@@ -20,8 +20,8 @@ from ulna.frontend.driving import (
     Tensors,
     Variables,
     flag_of,
-    glue,
-    variable_operands,
+    helper_layer,
+    variables_and_constants,
 )
 from ulna.frontend.unrolling import TooLong, trips_to_unroll
 from ulna.ir import Storage, Value
@@ -88,7 +88,7 @@ class Body(Subgraph):
         try:
             return _declared(b, self.call(b, arguments, state), results)
         except ValueNeeded as needed:
-            given, held = variable_operands(dict(enumerate(arguments)))
+            given, held = variables_and_constants(dict(enumerate(arguments)))
             function = self.as_function(b, role, state, held, results, range(len(results) + len(state)))
             raise DriverNeeded(Call(function), list(given.values()), cause=needed) from None
 
@@ -234,7 +234,7 @@ class Loop:
 
 
 def _renaming(b: Builder, old: Key, new: Key, storage: Storage | None) -> Layer:
-    return glue(b, [old], [new], lambda inner, x: [as_declared(inner, x, storage) if storage else x])
+    return helper_layer(b, [old], [new], lambda inner, x: [as_declared(inner, x, storage) if storage else x])
 
 
 def _given(inputs: Sequence[Value | None], least: int) -> list[Value]:

@@ -75,7 +75,7 @@ class Source:
         if index in self._initializers:
             return
         body, builder = self.subgraph(index).body, Builder()
-        builder.spent.most_unrolled = math.inf
+        builder.budget.max_unrolled_layers = math.inf
         self._initializers.add(index)
         try:
             values = body.call(builder, [self.state[key] for key in body.state], body.state)

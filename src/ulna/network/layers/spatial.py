@@ -12,8 +12,7 @@ from ulna.ops import Builder, Pads, Pool, Window
 from ulna.ops import Resize as Resample
 from ulna.ops.checks import require
 from ulna.ops.compose import rearrange
-from ulna.ops.compose.normalization import l2_pool
-from ulna.ops.compose.pooling import pool
+from ulna.ops.compose.pooling import l2_pool, pool
 
 
 @dataclass(frozen=True)

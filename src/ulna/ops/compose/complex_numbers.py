@@ -11,7 +11,7 @@ from ulna.ops.checks import require
 
 def parts(b: Builder, x: Value) -> list[Value]:
     """The real and the imaginary part."""
-    return [b.squeeze(part, [-1]) for part in b.split(b.apply(AsPairs(), x), -1, (1, 1))]
+    return b.unstack(b.apply(AsPairs(), x), -1)
 
 
 def _wide_parts(b: Builder, x: Value) -> list[Value]:

@@ -61,7 +61,7 @@ def detect(b: Builder, encodings: Value, scores: Value, anchors: Value, options:
         encoded, scored = image
         boxes = _decode(inner, encoded, anchors, options)
         scored = inner.slice(scored, 1, span(background, scored.shape[1]))
-        return (_by_class if options.regular else _by_box)(inner, boxes, scored, options)
+        return (_regular_nms if options.regular else _fast_nms)(inner, boxes, scored, options)
 
     return Detections(*b.for_each(one_image, [encodings, scores]))
 
@@ -87,10 +87,11 @@ def _best(b: Builder, scores: Value, count: int) -> Value:
     return b.apply(NonMaxSuppression(count, -math.inf, 1), points, scores)
 
 
-def _by_box(b: Builder, boxes: Value, scores: Value, options: DetectionOptions) -> Detections:
+def _fast_nms(b: Builder, boxes: Value, scores: Value, options: DetectionOptions) -> Detections:
+    """One suppression, by each box's best score. A box that survives is listed once for each of its best classes."""
     count, each = options.max_detections, options.max_classes_per_detection
-    tops = b.reshape(b.cast(b.reduce("max", scores, [1]), FLOAT32), (1, -1))
-    picks = b.apply(NonMaxSuppression(count, options.score_threshold, options.iou_threshold), boxes, tops)
+    best_scores = b.reshape(b.cast(b.reduce("max", scores, [1]), FLOAT32), (1, -1))
+    picks = b.apply(NonMaxSuppression(count, options.score_threshold, options.iou_threshold), boxes, best_scores)
     picks = b.reshape(picks, [count])
     rows = b.cast(b.gather(scores, picks, 0), FLOAT32)
     classes = _best(b, rows, each)
@@ -99,7 +100,8 @@ def _by_box(b: Builder, boxes: Value, scores: Value, options: DetectionOptions) 
     return _results(b, used, chosen, classes, b.gather(rows, classes, 1, batch_axes=1), picks, count * each)
 
 
-def _by_class(b: Builder, boxes: Value, scores: Value, options: DetectionOptions) -> Detections:
+def _regular_nms(b: Builder, boxes: Value, scores: Value, options: DetectionOptions) -> Detections:
+    """A suppression for each class, and then the best of all that survive."""
     count = options.max_detections
     each = min(options.detections_per_class, count)
     require(each > 0, "the number of detections per class must be positive")
@@ -108,9 +110,9 @@ def _by_class(b: Builder, boxes: Value, scores: Value, options: DetectionOptions
     candidates = b.select(b.map("less", picks, 0), math.nan, b.gather(scores, picks, 1, batch_axes=1))
     best = b.reshape(_best(b, b.reshape(candidates, (1, -1)), count), [count])
     chosen = b.gather(boxes, b.gather(b.reshape(picks, [-1]), best, 0), 0)
-    tops = b.gather(b.reshape(candidates, [-1]), best, 0)
+    best_scores = b.gather(b.reshape(candidates, [-1]), best, 0)
     used = b.map("greater_equal", best, 0)
-    return _results(b, used, chosen, b.div(best, each), tops, best, count * options.max_classes_per_detection)
+    return _results(b, used, chosen, b.div(best, each), best_scores, best, count * options.max_classes_per_detection)
 
 
 def _results(

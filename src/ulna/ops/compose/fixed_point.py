@@ -50,11 +50,6 @@ def zero_point(storage: Storage) -> int:
     return storage.quantization.zero_point
 
 
-def level_bounds(storage: Storage) -> tuple[int, int]:
-    (low, high), zero = storage.bounds, zero_point(storage)
-    return low - zero, high - zero
-
-
 def reach(storage: Storage) -> int:
     """The farthest that an element can be from its zero point."""
     assert storage.quantization
@@ -62,19 +57,19 @@ def reach(storage: Storage) -> int:
     return max(high - int(zeros.min()), int(zeros.max()) - low)
 
 
-def counting(x: Value, unit: float = 1) -> Storage:
+def int32_storage(x: Value, unit: float = 1) -> Storage:
     """The int32 storage whose integers count levels of `x`, or `unit`s of one."""
     assert x.quantization
     return Storage(INT32, Quantization(x.quantization.scale * unit))
 
 
 def levels(b: Builder, x: Value) -> Value:
-    return b.reinterpret(b.convert(x, counting(x)), None)
+    return b.reinterpret(b.convert(x, int32_storage(x)), None)
 
 
 def saturated(b: Builder, x: Value, storage: Storage, bounds: tuple[int, int] | None = None) -> Value:
     """The levels `x` in `storage`, held within `bounds` if they are given."""
-    return b.apply(Requantize(storage, bounds or level_bounds(storage)), x)
+    return b.apply(Requantize(storage, bounds or storage.level_bounds), x)
 
 
 def scaled(
@@ -98,7 +93,7 @@ def scaled(
     else:
         scaling, operands, growth = "float64", [constant(factor, np.float64)], factor.max(initial=1)
     if storage and not bounds:
-        bounds = level_bounds(storage)
+        bounds = storage.level_bounds
     op = Requantize(storage or Storage(INT32), bounds, scaling, has_headroom=bool(largest * growth < 2**29))
     return b.apply(op, x, *operands)
 
@@ -155,10 +150,10 @@ class Integers:
         return Integers(self.builder, entries).astype(INT32)
 
 
-Whole = TypeVar("Whole", Array, Integers)
+IntegerTensor = TypeVar("IntegerTensor", Array, Integers)
 
 
-def bit_length(x: Whole) -> Whole:
+def bit_length(x: IntegerTensor) -> IntegerTensor:
     """Of numbers from 1 to 2⁵³, as int64. It is in the exponent of the float64 that equals them."""
     if isinstance(x, np.ndarray):
         return np.asarray(np.frexp(x)[1], INT64)
@@ -166,23 +161,23 @@ def bit_length(x: Whole) -> Whole:
     return (Integers(x.builder, bits) >> 52) - 1022
 
 
-def sign_mask(x: Whole) -> Whole:
+def sign_mask(x: IntegerTensor) -> IntegerTensor:
     """-1 for a negative number, and 0 for any other."""
     return x >> 63
 
 
-def shifted_away(x: Whole, count: int) -> Whole:
+def rounding_shift_right(x: IntegerTensor, count: int) -> IntegerTensor:
     """`x / 2**count`, rounded with ties away from zero."""
     return (x + sign_mask(x) + (1 << (count - 1))) >> count if count else x
 
 
-def doubled_high(x: Whole, y: Whole | int, bits: int = 32) -> Whole:
+def doubling_high_mul(x: IntegerTensor, y: IntegerTensor | int, bits: int = 32) -> IntegerTensor:
     """The product of two fractions of `bits` bits, held in int64, rounded to as many with ties upward."""
-    product: Whole = x * y
+    product: IntegerTensor = x * y
     return (product + (1 << (bits - 2))) >> (bits - 1)
 
 
-def times(x: Whole, factor: Multiplier) -> Whole:
+def multiplied(x: IntegerTensor, factor: Multiplier) -> IntegerTensor:
     """What `scaled` gives for one factor, on int64."""
     fraction, exponent = (int(numbers.item()) for numbers in factor)
-    return shifted_away(doubled_high(x << max(exponent, 0), fraction), max(-exponent, 0))
+    return rounding_shift_right(doubling_high_mul(x << max(exponent, 0), fraction), max(-exponent, 0))

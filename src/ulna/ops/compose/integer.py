@@ -4,17 +4,14 @@ import math
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from ulna.errors import ModelError
-from ulna.ir import FLOAT32, INT32, Array, Constant, Quantization, Storage, TensorType, Value
+from ulna.ir import FLOAT32, INT8, INT32, Array, Constant, Quantization, Storage, TensorType, Value
 from ulna.ops import Builder, Conv, MatMul, Pads, Reduce, constant
 from ulna.ops.checks import require
 from ulna.ops.dynamic_quantization import ChooseScale, LessZeroPoint, QuantizeBy, Rescale
 from ulna.ops.window import is_padded
 
 _UNIT = Quantization(1)
-_INT8 = np.dtype(np.int8)
 
 
 def integer_product(b: Builder, op: Conv | MatMul, x: Value, zero_point: Value | None, weights: Value) -> Value:
@@ -92,8 +89,8 @@ def dynamic_product(
     require(x.dtype == FLOAT32, f"a dynamic-range layer takes float32, not {x.dtype}")
     if math.prod(summed) * 2**15 >= 2**31:  # past what int32 sums are sure to hold
         return b.apply(op, x, b.cast(weights, FLOAT32), *([bias] if bias else []))
-    scale, zero_point = b.apply_all(ChooseScale(_INT8, 1 if is_conv else x.rank - 1, symmetric), [x])
-    levels = b.apply(QuantizeBy(_INT8, uses_reciprocal=True), x, scale, *([] if symmetric else [zero_point]))
+    scale, zero_point = b.apply_all(ChooseScale(INT8, 1 if is_conv else x.rank - 1, symmetric), [x])
+    levels = b.apply(QuantizeBy(INT8, uses_reciprocal=True), x, scale, *([] if symmetric else [zero_point]))
     sums, *correction = _uncentred_product(b, op, levels, None if symmetric else zero_point, weights)
     y = b.apply(Rescale(), sums, scale, constant(own.scales, FLOAT32), *correction)
     return b.add(y, bias) if bias else y

@@ -4,7 +4,7 @@ from itertools import chain
 
 from ulna.extents import has_free, surely_same
 from ulna.ir import Array, Shape, Storage, TensorType, Value
-from ulna.ops import Builder, Pool, Window
+from ulna.ops import Builder, Pads, Pool, Window
 
 _MAX_UNTRIMMED_SPAN = 32
 """Along a free extent a smaller window stays whole, since trimming it would take a plan for each small image."""
@@ -45,3 +45,8 @@ def pool(b: Builder, op: Pool, x: Value) -> Value:
         return y
     kind = TensorType((*y.shape[1:-1], 1), Storage(y.storage.real_dtype))
     return b.mul(y, b.from_extents(_rescaling, [smaller, op, extents], kind))
+
+
+def l2_pool(b: Builder, x: Value, window: Window, counted_pads: Pads | None = None) -> Value:
+    """The root mean square under the window."""
+    return b.map("sqrt", pool(b, Pool("mean", window, counted_pads), b.mul(x, x)))

@@ -158,44 +158,46 @@ class Lstm:
         lengths: Value | None = None,
     ) -> tuple[Value, Value, Value]:
         """Every step's `h`, laid out as `x[time, batch, features]` is, and the last `h` and `c`."""
-        x = self._checked_in_time_order(builder, x, h, c, time_major)
+        require(x.rank == 3, f"an LSTM's sequence has 3 axes, not the shape {list(x.shape)}")
+        order = (0, 1, 2) if time_major else (1, 0, 2)
+        x = builder.transpose(x, order)
+        self._check(x, h, c)
+        from_input, step = self._input_products_and_step(builder, x, h, c)
+        outputs, (h, c) = recur(builder, step, [h, c], from_input, reverse=reverse, lengths=lengths)
+        return builder.transpose(outputs, order), h, c
+
+    def _input_products_and_step(self, builder: Builder, x: Value, h: Value, c: Value) -> tuple[Value, Step]:
+        """The gates' products with all of `x[time, batch, features]`, and the step that takes each time's."""
 
         def matrix(parts: Sequence[Value]) -> Value:
             return builder.transpose(join_rows(builder, parts), (1, 0))
 
         gates = list(self._gates.values())
-        early_biases = [gate.bias for gate in gates if gate.bias and not gate.norm_weights]
-        bias_is_early = len(early_biases) == len(gates)
-        bias = join_rows(builder, early_biases) if bias_is_early else None
+        # The input product adds the biases only if it can add them all. Layer norm comes before a gate's bias.
+        biases = [gate.bias for gate in gates if gate.bias and not gate.norm_weights]
+        bias = join_rows(builder, biases) if len(biases) == len(gates) else None
         from_input = project_sequence(builder, x, matrix([gate.input_weights for gate in gates]), bias, self.product)
         recurrent = matrix([gate.recurrent_weights for gate in gates])
         projection = self.projection and matrix([self.projection])
 
         def step(inner: Builder, state: Sequence[Value], item: Value) -> tuple[Value, Value]:
             h, c = state
-            cell = _Update(self, inner, c, item, self.product(inner, h, recurrent, None), bias_is_early)
+            cell = _Update(self, inner, c, item, self.product(inner, h, recurrent, None), bias is not None)
             hidden, c = cell.result()
             if projection:
-                hidden = cell.held(hidden, self.hidden or h.storage)
+                hidden = cell.rounded(hidden, self.hidden or h.storage)
                 hidden = self.product(inner, hidden, projection, self.projection_bias)
                 hidden = _clipped(inner, hidden, self.projection_clip)
             elif self.copies_hidden and self.hidden and self.hidden.dtype == h.dtype:
                 hidden = inner.reinterpret(inner.convert(hidden, self.hidden), h.quantization)
             return inner.convert(hidden, h.storage), c
 
-        outputs, (h, c) = recur(builder, step, [h, c], from_input, reverse=reverse, lengths=lengths)
-        return outputs if time_major else builder.transpose(outputs, (1, 0, 2)), h, c
+        return from_input, step
 
     @property
     def _gates(self) -> dict[str, Gate]:
         gates = {"input": self.input, "forget": self.forget, "cell": self.cell, "output": self.output}
         return {name: gate for name, gate in gates.items() if gate}
-
-    def _checked_in_time_order(self, builder: Builder, x: Value, h: Value, c: Value, time_major: bool) -> Value:
-        require(x.rank == 3, f"an LSTM's sequence has 3 axes, not the shape {list(x.shape)}")
-        x = x if time_major else builder.transpose(x, (1, 0, 2))
-        self._check(x, h, c)
-        return x
 
     def _check(self, x: Value, h: Value, c: Value) -> None:
         require(self.input or self.forget, "an LSTM needs an input gate or a forget gate")
@@ -232,39 +234,39 @@ class _Update:
     c: Value
     from_input: Value
     from_state: Value
-    bias_is_in: bool
+    input_has_bias: bool
 
-    def held(self, x: Value, storage: Storage) -> Value:
-        """`x` as an integer cell keeps it."""
+    def rounded(self, x: Value, storage: Storage) -> Value:
+        """`x` in `storage` if the cell is an integer one. A float cell rounds nothing."""
         return self.builder.convert(x, storage) if self.c.quantization else x
 
-    def gate(self, name: str, seen: Value, activation: Activation) -> Value:
+    def gate(self, name: str, cell_state: Value, activation: Activation) -> Value:
         b, gates, units = self.builder, self.lstm._gates, self.c.shape[1]
         gate, start = gates[name], list(gates).index(name) * units
-        first, second = (b.slice(x, 1, span(start, start + units)) for x in (self.from_input, self.from_state))
-        if gate.bias and not gate.norm_weights and not self.bias_is_in:
-            first = b.add(first, gate.bias)
+        from_input, from_state = (b.slice(x, 1, span(start, start + units)) for x in (self.from_input, self.from_state))
+        if gate.bias and not gate.norm_weights and not self.input_has_bias:
+            from_input = b.add(from_input, gate.bias)
         if self.lstm.rounds_input_product:
-            first = self.held(first, gate.storage)
-        total = self.held(b.add(first, second), gate.storage)
+            from_input = self.rounded(from_input, gate.storage)
+        total = self.rounded(b.add(from_input, from_state), gate.storage)
         if gate.peephole:
-            total = self.held(b.add(total, b.mul(seen, gate.peephole)), gate.storage)
+            total = self.rounded(b.add(total, b.mul(cell_state, gate.peephole)), gate.storage)
         if gate.norm_weights:
             total = b.mul(b.apply(Standardize((1,), _NORM_EPSILON), total), gate.norm_weights)
-            total = self.held(b.add(total, gate.bias) if gate.bias else total, GATE_SUM)
-        return self.held(activation(b, _clipped(b, total, self.lstm.gate_clip)), _ACTIVATED)
+            total = self.rounded(b.add(total, gate.bias) if gate.bias else total, GATE_SUM)
+        return self.rounded(activation(b, _clipped(b, total, self.lstm.gate_clip)), _ACTIVATED)
 
     def result(self) -> tuple[Value, Value]:
         """The hidden state, as real numbers, and the new cell state."""
         lstm, b, c = self.lstm, self.builder, self.c
         if lstm.forget is None:
-            admit = self.gate("input", c, lstm.gate_activation)
-            keep = b.sub(1, admit)
+            input_gate = self.gate("input", c, lstm.gate_activation)
+            forget_gate = b.sub(1, input_gate)
         else:
-            keep = self.gate("forget", c, lstm.gate_activation)
-            admit = self.gate("input", c, lstm.gate_activation) if lstm.input else b.sub(1, keep)
-        kept = self.held(b.mul(keep, c), c.storage)
-        admitted = self.held(b.mul(admit, self.gate("cell", c, lstm.cell_activation)), c.storage)
-        c = b.convert(_clipped(b, b.add(kept, admitted), lstm.cell_clip), c.storage)
-        shown = self.held(lstm.hidden_activation(b, c), _ACTIVATED)
-        return b.mul(self.gate("output", c, lstm.gate_activation), shown), c
+            forget_gate = self.gate("forget", c, lstm.gate_activation)
+            input_gate = self.gate("input", c, lstm.gate_activation) if lstm.input else b.sub(1, forget_gate)
+        kept = self.rounded(b.mul(forget_gate, c), c.storage)
+        added = self.rounded(b.mul(input_gate, self.gate("cell", c, lstm.cell_activation)), c.storage)
+        c = b.convert(_clipped(b, b.add(kept, added), lstm.cell_clip), c.storage)
+        activated = self.rounded(lstm.hidden_activation(b, c), _ACTIVATED)
+        return b.mul(self.gate("output", c, lstm.gate_activation), activated), c

@@ -27,13 +27,19 @@ class Masks:
 
     def reads_bounds(self, entry: int) -> bool:
         """Whether the result's shape depends on the entry's begin or end."""
-        return not ((self.ellipsis | self.new_axis | self.shrink | (self.begin & self.end)) >> entry) & 1
+        return not _has_bit(self.ellipsis | self.new_axis | self.shrink | (self.begin & self.end), entry)
+
+
+def _has_bit(mask: int, entry: int) -> bool:
+    return bool((mask >> entry) & 1)
 
 
 def _start(extent: int, begin: int | None, step: int) -> int:
     """Where a slice starts, even if it is empty."""
     rest = sliced(span(extent), begin, None, step)
-    return rest[0] if rest else extent if step > 0 else -1
+    if rest:
+        return rest[0]
+    return extent if step > 0 else -1
 
 
 def strided_slice(
@@ -43,8 +49,8 @@ def strided_slice(
     require(len(begin) == len(end) == len(strides), "a slice's begin, end and strides differ in length")
     require(all(strides), "a slice's stride can't be 0")
     entries = range(len(begin))
-    ellipses = [i for i in entries if (masks.ellipsis >> i) & 1]
-    indexed = sum(not ((masks.ellipsis | masks.new_axis) >> i) & 1 for i in entries)
+    ellipses = [i for i in entries if _has_bit(masks.ellipsis, i)]
+    indexed = sum(not _has_bit(masks.ellipsis | masks.new_axis, i) for i in entries)
     require(len(ellipses) < 2 and indexed <= x.rank, f"a slice of {indexed} axes doesn't fit {list(x.shape)}")
 
     ranges: list[range] = []
@@ -54,23 +60,21 @@ def strided_slice(
         if i in ellipses:
             shape += x.shape[axis : axis + x.rank - indexed]
             ranges += map(span, x.shape[axis : axis + x.rank - indexed])
-        elif (masks.new_axis >> i) & 1:
+        elif _has_bit(masks.new_axis, i):
             shape.append(1)
-        elif (masks.shrink >> i) & 1:
-            index = 0 if (masks.begin >> i) & 1 else first
+        elif _has_bit(masks.shrink, i):
+            index = 0 if _has_bit(masks.begin, i) else first
             if isinstance(index, Value):
                 x, index = b.gather(x, b.reshape(index, [1]), axis), 0
             require(-x.shape[axis] <= index < x.shape[axis], f"index {index} leaves an axis of {x.shape[axis]}")
             place = index + x.shape[axis] if index < 0 else index
             ranges.append(span(place, place + 1))
         else:
-            bounds: tuple[Any, Any] = (
-                None if (masks.begin >> i) & 1 else first,
-                None if (masks.end >> i) & 1 else end[i],
-            )
-            if masks.ends_are_lengths and bounds[1] is not None:
-                bounds = bounds[0], _start(x.shape[axis], bounds[0], strides[i]) + end[i]
-            ranges.append(sliced(span(x.shape[axis]), *bounds, strides[i]))
+            start: Any = None if _has_bit(masks.begin, i) else first
+            stop = None if _has_bit(masks.end, i) else end[i]
+            if masks.ends_are_lengths and stop is not None:
+                stop += _start(x.shape[axis], start, strides[i])
+            ranges.append(sliced(span(x.shape[axis]), start, stop, strides[i]))
             shape.append(length(ranges[-1]))
     rest = x.shape[len(ranges) :]
     return b.reshape(b.crop(x, [*ranges, *map(span, rest)]), [*shape, *rest])
@@ -99,6 +103,7 @@ def dynamic_slice(b: Builder, x: Value, starts: Value, sizes: Sequence[int]) -> 
 def update_slice(b: Builder, x: Value, update: Value, starts: Value) -> Value:
     """`x` with `update` written at the run-time position `starts`, which is moved until the update fits."""
     _require_window(x, starts, update.shape)
+    # Only the leading axes need indices, up to the last one along which the update is shorter.
     depth = max((axis + 1 for axis in range(x.rank) if update.shape[axis] != x.shape[axis]), default=0)
     if not depth or not update.type.size:
         return x if depth else update
@@ -145,6 +150,6 @@ def running_sum(b: Builder, x: Value, axis: int, *, exclusive: bool = False, rev
     axis = positive_axis(axis, x.rank)
     x = b.reverse(x, axis) if reverse else x
     if exclusive:
-        x = b.slice(b.pad(x, [(i == axis, 0) for i in range(x.rank)]), axis, span(x.shape[axis]))
+        x = b.slice(b.pad(x, [(1, 0) if i == axis else (0, 0) for i in range(x.rank)]), axis, span(x.shape[axis]))
     y = b.apply(CumSum(axis), x)
     return b.reverse(y, axis) if reverse else y

@@ -26,9 +26,8 @@ from ulna.codegen.expression import (
     scale_and_zero,
 )
 from ulna.codegen.fusion import Group
-from ulna.codegen.terms import FLOAT64
 from ulna.extents import deferred, example, has_free, is_free, minimum, span, surely_at_least, surely_equal
-from ulna.ir import FLOAT32, INT32, INT64, Array, DType, Shape, Value, is_float
+from ulna.ir import FLOAT32, FLOAT64, INT32, INT64, Array, DType, Shape, Value, is_float
 from ulna.jit.targets.portable import SEGMENT
 from ulna.jit.values import I16
 from ulna.ops import ArgReduce, Builder, CumSum, Pool, Reduce, constant

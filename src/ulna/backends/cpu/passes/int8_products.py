@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ulna.ir import FLOAT32, Array, Node, Storage, TensorType, Value
+from ulna.ir import FLOAT32, UINT8, Array, Node, Storage, TensorType, Value
 from ulna.ops import MatMul
-from ulna.ops.blocks import SLAB_ELEMENTS, TOP_LEVEL, UINT8, BlockMatMul, BlockMatrix
+from ulna.ops.blocks import SLAB_ELEMENTS, TOP_LEVEL, BlockMatMul, BlockMatrix
 from ulna.ops.families import Opaque
 from ulna.passes.matching import plain_float32
 from ulna.passes.rewrite import Rewriter, rule

@@ -1,8 +1,7 @@
 """Softmax and normalization, as reductions and pointwise ops."""
 
 from ulna.backends.cpu.passes.operands import computable
-from ulna.codegen.terms import FLOAT64
-from ulna.ir import Shape, Storage, TensorType, Value
+from ulna.ir import FLOAT64, Shape, Storage, TensorType, Value
 from ulna.ops import Builder, Pointwise, Reduce, Softmax, Standardize
 from ulna.ops.families import AlongAxes
 from ulna.ops.rms_norm import RmsNorm

@@ -9,8 +9,8 @@ from ulna.extents import is_free, surely_same
 from ulna.ir import FLOAT32, Array, Node, Quantization, Shape, Storage, TensorType, Value
 from ulna.memory import ALIGNMENT
 from ulna.ops import Builder, Pad, Resize
-from ulna.ops.builder import PadMode
 from ulna.ops.families import Opaque
+from ulna.ops.movement import PadMode
 from ulna.passes.matching import per_axis
 from ulna.passes.rewrite import Rewriter, rule
 from ulna.records import record

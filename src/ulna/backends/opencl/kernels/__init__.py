@@ -8,9 +8,8 @@ from ulna import ops
 from ulna.backends.opencl.kernel import Kernel, Target
 from ulna.backends.opencl.kernels import movement, products, reduction, window
 from ulna.backends.opencl.kernels.frame import Job, pointwise
-from ulna.backends.opencl.lanes import HALF
 from ulna.codegen.expression import has_wide_levels
-from ulna.ir import Node, Op, is_float
+from ulna.ir import FLOAT16, Node, Op, is_float
 
 __all__ = ["Job", "generate", "refusal", "takes_tail"]
 
@@ -50,7 +49,7 @@ def refusal(node: Node, target: Target) -> str | None:
     if isinstance(op, ops.Pointwise) and not op.on_stored and has_wide_levels(node.output):
         return "float32 is too coarse to round into 32-bit quantized tensors"
     if isinstance(op, ops.Pointwise):
-        halves = isinstance(op, ops.Reinterpret) and any(value.dtype == HALF for value in values)
+        halves = isinstance(op, ops.Reinterpret) and any(value.dtype == FLOAT16 for value in values)
         return "the bits of float16 can't be reinterpreted" if halves else None
     if any(x.storage.is_per_axis and not x.constant for x in node.inputs):
         return "a computed operand is quantized along an axis"

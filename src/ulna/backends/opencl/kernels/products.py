@@ -11,9 +11,9 @@ from ulna.backends.opencl.index import ZERO, Index, flatten, unflatten
 from ulna.backends.opencl.kernel import Kernel
 from ulna.backends.opencl.kernels.frame import Frame, Job, Source, tile_count, tile_start
 from ulna.backends.opencl.kernels.window import Pixel, pixel_under
-from ulna.backends.opencl.lanes import HALF, Lanes
+from ulna.backends.opencl.lanes import Lanes
 from ulna.codegen.expression import Number
-from ulna.ir import FLOAT32, INT32, Array, Constant, DType, Storage, TensorType, Value
+from ulna.ir import FLOAT16, FLOAT32, INT32, Array, Constant, DType, Storage, TensorType, Value
 from ulna.ops import Conv, MatMul, TransposedConv, constant
 
 _LONGEST_HALF_SUM = 256
@@ -41,7 +41,9 @@ class Weights:
         if quantization and (quantization.axis not in (None, channel_axis) or np.ptp(quantization.zero_points)):
             value, quantization = constant(value.real_data, FLOAT32), None
         zero = int(quantization.zero_points[0]) if quantization else 0
-        packed = self._packed(value, segments, HALF if frame.job.target.in_half and not quantization else value.dtype)
+        packed = self._packed(
+            value, segments, FLOAT16 if frame.job.target.in_half and not quantization else value.dtype
+        )
         scale = quantization.scales.astype(np.float64) if quantization else 1.0
         self.source = Source(value, frame.buffer(packed), scale, zero)
         if self.source.is_8_bit:
@@ -89,8 +91,8 @@ class Tile:
         """8-bit sums are exact. They are made in float32 while that holds them, for it multiplies fastest."""
         frame, x, weights = self.frame, self.x, self.weights
         bound = 255 * weights.largest_sum if x.is_8_bit and weights.source.is_8_bit else math.inf
-        in_half = x.buffer.dtype == weights.source.buffer.dtype == HALF and frame.job.target.in_half
-        self.dtype = HALF if in_half and weights.terms <= _LONGEST_HALF_SUM else FLOAT32
+        in_half = x.buffer.dtype == weights.source.buffer.dtype == FLOAT16 and frame.job.target.in_half
+        self.dtype = FLOAT16 if in_half and weights.terms <= _LONGEST_HALF_SUM else FLOAT32
         self.dtype = INT32 if 2**24 <= bound < 2**31 else self.dtype
         self._sum_dtype = INT32 if bound < 2**31 else FLOAT32
         epilogue, term, scale = frame.epilogue, frame.input(self._sum_dtype), x.scale * weights.source.scale

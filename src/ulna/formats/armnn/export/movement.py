@@ -54,7 +54,7 @@ def _slice(net: Exporter, node: Node, x: Tensor) -> Tensor:
     ranges = node.op.ranges
     if all(r.step == 1 for r in ranges):
         return net.slice(x, [r.start for r in ranges], [len(r) for r in ranges])
-    return net.strided_slice(x, tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges))
+    return net.strided_slice(x, node.op.slices)
 
 
 @rule(ops.Concat)

@@ -7,9 +7,9 @@ import numpy as np
 
 from ulna.formats.onnx.operators.quantization import block_matrix, dequantize
 from ulna.formats.onnx.operators.registry import operator
-from ulna.ir import FLOAT32, Value, is_float
+from ulna.ir import FLOAT32, UINT8, Value, is_float
 from ulna.ops import Builder, positive_axis
-from ulna.ops.blocks import BLOCK_MULTIPLE, UINT8, BlockMatrix, unpacked
+from ulna.ops.blocks import BLOCK_MULTIPLE, BlockMatrix, unpacked
 from ulna.ops.checks import require
 
 _INT8_ACTIVATIONS = 4

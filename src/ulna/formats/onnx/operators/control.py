@@ -155,7 +155,7 @@ def _unrolled(
         operands = [*variables, *body.outer.values()]
         if any(elements_of(x) is not None or any(map(is_free, x.shape)) for x in operands):
             return None
-    elif trips > 1 and trips * len(body.layers) > b.spent.most_unrolled:
+    elif trips > 1 and trips * len(body.layers) > b.budget.max_unrolled_layers:
         return None
     rows: list[Sequence[Value]] = []
     try:

@@ -12,7 +12,7 @@ from ulna.errors import ModelError, RunError
 from ulna.extents import as_integer
 from ulna.ir import FLOAT32, INT64, Array, Shape, Storage, TensorType, Value, is_float
 from ulna.ops import Builder, positive_axis
-from ulna.ops.checks import require
+from ulna.ops.checks import require, require_size
 
 _MAX_LIST = 200_000
 
@@ -63,7 +63,7 @@ def like(b: Builder, x: Value, model: Value) -> Value:
 
 def check_size(*extents: int) -> None:
     """Refuse a table of 8-byte numbers that would be past the limit on tensors, before it is made."""
-    TensorType(extents, Storage(INT64))
+    require_size(extents, INT64)
 
 
 def indices_along(shape: Shape, axis: int) -> Array:

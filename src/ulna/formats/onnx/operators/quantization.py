@@ -5,13 +5,11 @@ A constant matrix with scales in blocks stays packed. Other scales, such as thos
 arithmetic.
 """
 
-import numpy as np
-
 from ulna.errors import ModelError
 from ulna.formats.onnx.operators.operands import like, widened
 from ulna.formats.onnx.operators.registry import operator
 from ulna.formats.onnx.tensors import dtype_of
-from ulna.ir import FLOAT32, INT64, DType, Quantization, Storage, Value
+from ulna.ir import FLOAT32, INT64, UINT8, DType, Quantization, Storage, Value
 from ulna.ir.types import are_scales
 from ulna.ops import Builder, positive_axis
 from ulna.ops.blocks import BLOCK_MULTIPLE, BlockMatrix
@@ -19,7 +17,6 @@ from ulna.ops.checks import require
 from ulna.ops.dynamic_quantization import ChooseScale, QuantizeBy
 from ulna.ops.families import with_item
 
-_UINT8 = np.dtype(np.uint8)
 _LONGEST_PADDING = 256
 """A block may be longer than its axis, but a small file can't ask for memory without end."""
 
@@ -111,7 +108,7 @@ def quantize(
     precision: int = 0,
     saturate: bool = True,
 ) -> Value:
-    dtype = dtype_of(output_dtype) if output_dtype else zero_point.dtype if zero_point else dtype_of(2)
+    dtype = dtype_of(output_dtype) if output_dtype else zero_point.dtype if zero_point else UINT8
     _require_integers(dtype, zero_point)
     if precision or scale.dtype.kind in "iu":
         scale = b.cast(scale, dtype_of(precision) if precision else FLOAT32)
@@ -127,5 +124,5 @@ def quantize(
 @operator("DynamicQuantizeLinear")
 def quantize_by_range(b: Builder, x: Value) -> list[Value]:
     x = b.cast(x, FLOAT32)
-    scale, zero_point = b.apply_all(ChooseScale(_UINT8), [x])
-    return [b.apply(QuantizeBy(_UINT8), x, scale, zero_point), scale, zero_point]
+    scale, zero_point = b.apply_all(ChooseScale(UINT8), [x])
+    return [b.apply(QuantizeBy(UINT8), x, scale, zero_point), scale, zero_point]

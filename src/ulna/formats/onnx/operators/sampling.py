@@ -80,10 +80,6 @@ def _sample(
     return reduce(b.add, terms)
 
 
-def _unstacked(b: Builder, x: Value) -> list[Value]:
-    return [b.squeeze(part, [-1]) for part in b.split(x, -1, [1] * x.shape[-1])]
-
-
 @operator("GridSample", "com.microsoft.GridSample", wide=True)
 def grid_sample(
     b: Builder,
@@ -96,7 +92,7 @@ def grid_sample(
 ) -> Value:
     require(grid.rank == x.rank == grid.shape[-1] + 2 > 2, f"the grid {list(grid.shape)} doesn't fit {list(x.shape)}")
     margin, coordinates = 0 if align_corners else 0.5, []
-    for along, extent in zip(reversed(_unstacked(b, grid)), x.shape[2:], strict=True):
+    for along, extent in zip(reversed(b.unstack(grid, -1)), x.shape[2:], strict=True):
         coordinates.append(b.sub(b.mul(b.add(along, 1), deferred(truediv, extent - 1 + round(2 * margin), 2)), margin))
     image = channels_last(b, x if is_float(x.storage.real_dtype) else b.cast(x, "float64"))
     y = _sample(b, image, coordinates, mode.removeprefix("bi"), padding_mode, margin)
@@ -128,12 +124,12 @@ def deformable_conv(
     image = channels_last(b, b.reshape(x, (images, channels // offset_group, *extents)))
     positions = window.positions(image.type)
     area = math.prod(positions)
-    shifts = _unstacked(b, b.transpose(b.reshape(offset, (images, taps, len(extents), area)), (0, 3, 1, 2)))
+    shifts = b.unstack(b.transpose(b.reshape(offset, (images, taps, len(extents), area)), (0, 3, 1, 2)), -1)
     regular = b.from_extents(
         _regular_taps, [window, x.shape[2:]], TensorType((area, taps, len(extents)), Storage(INT32))
     )
     coordinates = [
-        b.add(shift, like(b, along, shift)) for shift, along in zip(shifts, _unstacked(b, regular), strict=True)
+        b.add(shift, like(b, along, shift)) for shift, along in zip(shifts, b.unstack(regular, -1), strict=True)
     ]
     seen = _sample(b, image, coordinates, "linear", "zeros")
     if mask:

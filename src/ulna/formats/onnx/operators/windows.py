@@ -20,7 +20,7 @@ from ulna.formats.onnx.operators.operands import (
 )
 from ulna.formats.onnx.operators.registry import Ints, operator
 from ulna.ir import INT64, Array, Shape, Storage, TensorType, Value
-from ulna.ops import ArgReduce, Builder, Conv, Pool, ScatterND, TransposedConv, Window, same_pads
+from ulna.ops import ArgReduce, Builder, Conv, Pool, ScatterND, TransposedConv, Window
 from ulna.ops.checks import require
 from ulna.ops.compose.pooling import pool, trimmed
 from ulna.ops.window import is_padded
@@ -38,7 +38,7 @@ def make_window(
     pairs = tuple(zip(pads[:rank], pads[rank:], strict=True)) if pads and auto_pad != "VALID" else ((0, 0),) * rank
     window = Window(size, strides or ones, dilations or ones, pairs)
     if auto_pad.startswith("SAME"):
-        return replace(window, pads=same_pads(extents, window.spans, window.strides, extra_before="LOWER" in auto_pad))
+        return window.with_same_pads(extents, extra_before=auto_pad == "SAME_LOWER")
     return window
 
 

@@ -25,7 +25,7 @@ from ulna.formats.tflite.operators.registry import Plain, Use
 from ulna.ir import FLOAT32, INT32, Array, Storage, Value
 from ulna.ops import FUNCTIONS, Builder
 from ulna.ops.compose import fixed_point as fixed
-from ulna.ops.compose.fixed_point import Multiplier, doubled_high, round_away, shifted_away
+from ulna.ops.compose.fixed_point import Multiplier, doubling_high_mul, round_away, rounding_shift_right
 
 
 def _rounded(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -44,8 +44,8 @@ def _sampled(b: Builder, x: Value, result: Storage, function: Callable[[Array], 
 
 def _interpolated(b: Builder, x: Value, result: Storage, function: Callable[[Array], Array]) -> Value:
     require_quantized("int16", x, result)
-    low, high = (scale32(x) * level for level in fixed.level_bounds(x.storage))
-    least, greatest = (scale32(result) * level for level in fixed.level_bounds(result))
+    low, high = (scale32(x) * level for level in x.storage.level_bounds)
+    least, greatest = (scale32(result) * level for level in result.level_bounds)
     return tabulated(b, x, result, lambda _: on_chords(function, low, high, 2**16 / (greatest - least)))
 
 
@@ -53,7 +53,7 @@ def _interpolated(b: Builder, x: Value, result: Storage, function: Callable[[Arr
 def exp_or_log(b: Builder, use: Plain, x: Value) -> Value:
     """A logarithm that is not defined is the result's least number."""
     require_quantized(NARROW, x, use.storage)
-    least = scale32(use.storage) * fixed.level_bounds(use.storage)[0]
+    least = scale32(use.storage) * use.storage.level_bounds[0]
     function = _exp if use.kind == "EXP" else lambda x: np.where(x > 0, _rounded(np.log)(x), least)
     return (_interpolated if x.dtype == np.int16 else _sampled)(b, x, use.storage, function)
 
@@ -63,15 +63,15 @@ def rsqrt(b: Builder, use: Plain, x: Value) -> Value:
     """0 gives the result's greatest number. So does a negative one, at which LiteRT would stop."""
     result = use.storage
     require_quantized("int8 int16", x, result)
-    _, greatest = fixed.level_bounds(result)
+    _, greatest = result.level_bounds
     if x.dtype == np.int16:
         return _interpolated(b, x, result, lambda x: np.where(x > 0, 1 / np.sqrt(x), scale32(result) * greatest))
 
     def function(levels: Array) -> Array:
         fraction, shift = inverse_square_root(np.maximum(levels, 1))
-        with_20_bits = doubled_high(2**20 >> shift, fraction)
+        with_20_bits = doubling_high_mul(2**20 >> shift, fraction)
         factor = Multiplier.of(2.0**-20 / (math.sqrt(scale(x)) * scale(result)))
-        return np.where(levels > 0, fixed.times(with_20_bits, factor), greatest)
+        return np.where(levels > 0, fixed.multiplied(with_20_bits, factor), greatest)
 
     return tabulated(b, x, result, function)
 
@@ -168,7 +168,7 @@ def leaky_relu(b: Builder, use: Use[o.LeakyReluOptions], x: Value) -> Value:
         raise no_exact_form(f"a slope of {use.options.alpha}")
     kept = Multiplier.of(scale(x) / scale(result))
     leaked = Multiplier.of(scale(x) * use.options.alpha / scale(result))
-    return tabulated(b, x, result, lambda n: np.where(n >= 0, fixed.times(n, kept), fixed.times(n, leaked)))
+    return tabulated(b, x, result, lambda n: np.where(n >= 0, fixed.multiplied(n, kept), fixed.multiplied(n, leaked)))
 
 
 @exact("HARD_SWISH")
@@ -182,9 +182,9 @@ def hard_swish(b: Builder, use: Plain, x: Value) -> Value:
 
     def function(levels: Array) -> Array:
         wide, exponent = levels << 7, int(to_gate.exponents)
-        ramp = doubled_high(shifted_left(wide, max(exponent - 1, 0), 16), to_gate.in_15_bits(), 16)
-        ramp = shifted_left(ramp, 1, 16) if exponent > 0 else shifted_away(ramp, -exponent)
-        product = ((ramp + 2**15) >> 1) * doubled_high(wide, to_result.in_15_bits(), 16)
-        return shifted_away(np.trunc(product / 2**15).astype(INT32), -int(to_result.exponents))
+        ramp = doubling_high_mul(shifted_left(wide, max(exponent - 1, 0), 16), to_gate.in_15_bits(), 16)
+        ramp = shifted_left(ramp, 1, 16) if exponent > 0 else rounding_shift_right(ramp, -exponent)
+        product = ((ramp + 2**15) >> 1) * doubling_high_mul(wide, to_result.in_15_bits(), 16)
+        return rounding_shift_right(np.trunc(product / 2**15).astype(INT32), -int(to_result.exponents))
 
     return tabulated(b, x, use.storage, function)

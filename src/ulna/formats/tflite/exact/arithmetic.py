@@ -60,7 +60,9 @@ def add(b: Builder, use: Use[o.AddOptions | o.SubOptions], x: Value, y: Value) -
         shifts = [exponents[2] - exponent for exponent in exponents[:2]]
         if min(shifts) != 0 or max(shifts) > 30:
             raise no_exact_form("scales that are powers of two, unless the result's is that of the coarser operand")
-        terms = (fixed.shifted_away(Integers(b, fixed.levels(b, t)), n) for t, n in zip((x, y), shifts, strict=True))
+        terms = (
+            fixed.rounding_shift_right(Integers(b, fixed.levels(b, t)), n) for t, n in zip((x, y), shifts, strict=True)
+        )
         return fixed.saturated(b, b.map(function, *(term.value for term in terms)), result, bounds)
     bits = 15 if x.dtype == np.int16 else 20
     first, second, unit = _on_one_scale(b, x, y, bits)
@@ -116,7 +118,7 @@ def mean(b: Builder, use: Use[o.ReducerOptions], x: Value, axes: Value) -> Value
     require_quantized(NARROW, x, result)
     reduced = sorted({positive_axis(axis, x.rank) for axis in integers(b, axes)}) if x.rank else []
     count, ratio = math.prod(x.shape[axis] for axis in reduced), scale(x) / scale(result)
-    total = b.apply(Reduce("sum", tuple(reduced)), x, storage=fixed.counting(x)) if reduced else fixed.levels(b, x)
+    total = b.apply(Reduce("sum", tuple(reduced)), x, storage=fixed.int32_storage(x)) if reduced else fixed.levels(b, x)
     divisor = count if use.kind == "MEAN" else 1
     if has_free(divisor):  # `Requantize` takes only a constant factor
         factor = b.from_extents(_over_count, [ratio, divisor], TensorType((2,), Storage(INT32)))

@@ -53,7 +53,7 @@ def sums_of_products(
     largest_bias = 0.0 if not bias else np.abs(bias.data, dtype=float).max(initial=0) if bias.constant else math.inf
     largest = _largest_sum(op, x, weights, 2**29)
 
-    storage = fixed.counting(x)
+    storage = fixed.int32_storage(x)
     if isinstance(op, TransposedConv) and largest < 2**24:  # a backend may sum it in float32
         sums = b.cast(b.apply(op, b.reinterpret(x, Quantization(1, fixed.zero_point(x.storage))), weights), INT32)
     elif isinstance(op, TransposedConv) or largest >= 2**31:
@@ -134,7 +134,7 @@ def _equivalent_multiplier(ratios: Array, result: Storage) -> Multiplier | None:
     """
     if ratios.size > 1 or result.dtype.itemsize > 1 or not 2.0**-23 < ratios < 0.2:
         return None
-    factor, (low, high) = Multiplier.of(ratios), fixed.level_bounds(result)
+    factor, (low, high) = Multiplier.of(ratios), result.level_bounds
     sums = np.ceil((np.arange(low, high) + 0.5) / ratios).astype(INT64) + np.arange(-2, 2)[:, None]
     in_fixed_point = (((sums * factor.fractions) >> (30 - factor.exponents)) + 1) >> 1
     return factor if np.array_equal(in_fixed_point, fixed.round_away(sums * ratios)) else None

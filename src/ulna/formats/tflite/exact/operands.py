@@ -9,7 +9,7 @@ from ulna.errors import UnsupportedError
 from ulna.formats.tflite.operators.operands import ACTIVATION_BOUNDS
 from ulna.ir import Array, Storage, Value
 from ulna.ops import Builder, constant
-from ulna.ops.compose.fixed_point import level_bounds, round_away, zero_point
+from ulna.ops.compose.fixed_point import round_away, zero_point
 from ulna.ops.requantize import Lookup
 
 BYTES = "int8 uint8"
@@ -49,9 +49,7 @@ def scale32(x: Value | Storage) -> np.float32:
 def clamp_levels(storage: Storage, low: float, high: float) -> tuple[int, int]:
     """The levels of `storage` at which a clamp to real bounds stops."""
     with np.errstate(over="ignore"):
-        least, greatest = np.clip(
-            round_away(np.array([low, high], np.float32) / scale(storage)), *level_bounds(storage)
-        )
+        least, greatest = np.clip(round_away(np.array([low, high], np.float32) / scale(storage)), *storage.level_bounds)
     return int(least), int(greatest)
 
 
@@ -63,9 +61,9 @@ def activation_levels(storage: Storage, activation: int) -> tuple[int, int]:
 
 def tabulated(b: Builder, x: Value, storage: Storage, function: Callable[[Array], Array]) -> Value:
     """A table of every result in `storage`. The `function` takes int64 levels and gives levels, which then saturate."""
-    low, high = level_bounds(x.storage)
+    low, high = x.storage.level_bounds
     with np.errstate(all="ignore"):
-        results = np.clip(np.nan_to_num(function(np.arange(low, high + 1))), *level_bounds(storage))
+        results = np.clip(np.nan_to_num(function(np.arange(low, high + 1))), *storage.level_bounds)
     entries = (results + zero_point(storage)).astype(storage.dtype)
     if x.dtype.itemsize == storage.dtype.itemsize == 1:
         return b.apply(Lookup(entries.tobytes(), storage), x)

@@ -16,11 +16,11 @@ from ulna.formats.tflite.operators.registry import Use
 from ulna.ir import INT32, INT64, Array, Storage, Value
 from ulna.ops import Builder, MatMul
 from ulna.ops.compose import fixed_point as fixed
-from ulna.ops.compose.fixed_point import Integers, Multiplier, shifted_away
-from ulna.ops.compose.recurrent import Gate, Lstm, join_rows, recur
+from ulna.ops.compose.fixed_point import Integers, Multiplier, rounding_shift_right
+from ulna.ops.compose.recurrent import Gate, Lstm, Step, join_rows
 from ulna.records import record
 
-_INT16 = -(2**15), 2**15 - 1
+_INT16_BOUNDS = -(2**15), 2**15 - 1
 _GATE_INTEGER_BITS = 3
 
 
@@ -68,42 +68,30 @@ def _normalized(x: Integers, weights: Value, bias: Value | None) -> Integers:
     standard = series.over_square_root(wide * 1024 - mean, variance)
     weighted = standard.astype(INT32) * _plain(b, weights)
     biased = weighted + _plain(b, bias) if bias else weighted
-    return _scaled(shifted_away(biased.astype(INT64), 10).astype(INT32), scale(weights) * 2**12).clip(*_INT16)
+    return _scaled(rounding_shift_right(biased.astype(INT64), 10).astype(INT32), scale(weights) * 2**12).clip(
+        *_INT16_BOUNDS
+    )
 
 
 @record
 class FixedPointLstm(Lstm):
-    def sequence(
-        self,
-        builder: Builder,
-        x: Value,
-        h: Value,
-        c: Value,
-        *,
-        time_major: bool = True,
-        reverse: bool = False,
-        lengths: Value | None = None,
-    ) -> tuple[Value, Value, Value]:
-        b, x = builder, self._checked_in_time_order(builder, x, h, c, time_major)
+    def _input_products_and_step(self, b: Builder, x: Value, h: Value, c: Value) -> tuple[Value, Step]:
         require_quantized("int8", x, h, self.hidden or h)
         require_quantized("int16", c, *(gate.storage for gate in self._gates.values()))
         gates, (time, batch, features) = list(self._gates.values()), x.shape
         storages, zeros = [gate.storage for gate in gates], b.full(c.shape[1:], 0, INT32)
         biases = [_plain(b, gate.bias).value if gate.bias and not gate.norm_weights else zeros for gate in gates]
         rows, weights = b.reshape(x, (time * batch, features)), [gate.input_weights for gate in gates]
-        from_input = _product(b, rows, weights, b.concat(biases, 0), storages).clip(*_INT16).value
+        from_input = _product(b, rows, weights, b.concat(biases, 0), storages).clip(*_INT16_BOUNDS).value
 
         def step(inner: Builder, state: Sequence[Value], item: Value) -> tuple[Value, Value]:
             h, c = state
             sums = _product(inner, h, [gate.recurrent_weights for gate in gates], None, storages)
-            parts = inner.split((sums + Integers(inner, item)).clip(*_INT16).value, 1, [c.shape[1]] * len(gates))
-            return self._update(
-                {name: Integers(inner, part) for name, part in zip(self._gates, parts, strict=True)}, h, c
-            )
+            parts = inner.split((sums + Integers(inner, item)).clip(*_INT16_BOUNDS).value, 1, [c.shape[1]] * len(gates))
+            by_gate = {name: Integers(inner, part) for name, part in zip(self._gates, parts, strict=True)}
+            return self._update(by_gate, h, c)
 
-        items = b.reshape(from_input, (time, batch, from_input.shape[1]))
-        outputs, (h, c) = recur(b, step, [h, c], items, reverse=reverse, lengths=lengths)
-        return outputs if time_major else b.transpose(outputs, (1, 0, 2)), h, c
+        return b.reshape(from_input, (time, batch, from_input.shape[1])), step
 
     def _update(self, sums: dict[str, Integers], h: Value, c: Value) -> tuple[Value, Value]:
         b, exponent = sums["cell"].builder, round(math.log2(scale(c)))
@@ -115,19 +103,22 @@ class FixedPointLstm(Lstm):
             return _before_activation(self._gates[name], sums[name], cell, exponent).index_into(table)
 
         old = _plain(b, c)
-        keep = gate("forget", old)
-        admit = gate("input", old) if self.input else _INT16[1] - keep
-        new = (shifted_away(keep * old, 15) + shifted_away(admit * gate("cell", old), 30 + exponent)).clip(*_INT16)
+        forget_gate = gate("forget", old)
+        input_gate = gate("input", old) if self.input else _INT16_BOUNDS[1] - forget_gate
+        new = (
+            rounding_shift_right(forget_gate * old, 15)
+            + rounding_shift_right(input_gate * gate("cell", old), 30 + exponent)
+        ).clip(*_INT16_BOUNDS)
         if limit := _clip_level(self.cell_clip, c):
             new = new.clip(-limit, limit)
-        shown = gate("output", new) * new.index_into(_tanh_table(15 + exponent))
-        return self._output(shown, h), b.reinterpret(new.astype(c.dtype).value, c.quantization)
+        gated = gate("output", new) * new.index_into(_tanh_table(15 + exponent))
+        return self._output(gated, h), b.reinterpret(new.astype(c.dtype).value, c.quantization)
 
-    def _output(self, shown: Integers, h: Value) -> Value:
+    def _output(self, gated: Integers, h: Value) -> Value:
         """The new `h`, from the gated cell state, which has 30 bits after the point."""
-        b, storage = shown.builder, self.hidden or h.storage
+        b, storage = gated.builder, self.hidden or h.storage
         factor = Multiplier.of(np.float32(2.0**-30 / scale(storage)))
-        hidden = fixed.scaled(b, shown.value, factor, storage=storage)
+        hidden = fixed.scaled(b, gated.value, factor, storage=storage)
         if not self.projection:
             return b.reinterpret(hidden, h.quantization)
         projected = _product(b, hidden, [self.projection], self.projection_bias, [h.storage])
@@ -145,7 +136,7 @@ def _before_activation(gate: Gate, total: Integers, cell: Integers, cell_exponen
     if gate.peephole:
         require_quantized("int16", gate.peephole)
         ratio = np.float32(2.0**cell_exponent * scale(gate.peephole) / scale(gate.storage))
-        total = (total + _scaled(cell * _plain(cell.builder, gate.peephole), ratio)).clip(*_INT16)
+        total = (total + _scaled(cell * _plain(cell.builder, gate.peephole), ratio)).clip(*_INT16_BOUNDS)
     if gate.norm_weights:
         require_quantized("int16", gate.norm_weights)
         total = _normalized(total, gate.norm_weights, gate.bias)

@@ -9,12 +9,19 @@ import math
 import numpy as np
 
 from ulna.ir import Array
-from ulna.ops.compose.fixed_point import Integers, Whole, bit_length, doubled_high, shifted_away, sign_mask
+from ulna.ops.compose.fixed_point import (
+    Integers,
+    IntegerTensor,
+    bit_length,
+    doubling_high_mul,
+    rounding_shift_right,
+    sign_mask,
+)
 
 
 def _constant(number: float, integer_bits: int, bits: int) -> int:
     """Those of 16 bits are rounded from those of 32."""
-    return int(shifted_away(np.array(round(number * 2 ** (31 - integer_bits))), 32 - bits))
+    return int(rounding_shift_right(np.array(round(number * 2 ** (31 - integer_bits))), 32 - bits))
 
 
 def _one(bits: int) -> int:
@@ -22,7 +29,7 @@ def _one(bits: int) -> int:
     return (1 << (bits - 1)) - 1
 
 
-def shifted_left(x: Whole, count: int, bits: int) -> Whole:
+def shifted_left(x: IntegerTensor, count: int, bits: int) -> IntegerTensor:
     """It saturates."""
     return (x << count).clip(-_one(bits) - 1, _one(bits))
 
@@ -30,11 +37,13 @@ def shifted_left(x: Whole, count: int, bits: int) -> Whole:
 def _exp_of_last_quarter(x: Array, bits: int) -> Array:
     """For fractions from -1/4 up to 0: Taylor's series about -1/8, to the fourth power."""
     first = x + (1 << (bits - 4))
-    second = doubled_high(first, first, bits)
-    third, fourth = doubled_high(second, first, bits), doubled_high(second, second, bits)
-    thirds = doubled_high(shifted_away(fourth, 2) + third, _constant(1 / 3, 0, bits), bits)
+    second = doubling_high_mul(first, first, bits)
+    third, fourth = doubling_high_mul(second, first, bits), doubling_high_mul(second, second, bits)
+    thirds = doubling_high_mul(rounding_shift_right(fourth, 2) + third, _constant(1 / 3, 0, bits), bits)
     at_centre = _constant(math.exp(-1 / 8), 0, bits)
-    return np.minimum(at_centre + doubled_high(first + shifted_away(thirds + second, 1), at_centre, bits), _one(bits))
+    return np.minimum(
+        at_centre + doubling_high_mul(first + rounding_shift_right(thirds + second, 1), at_centre, bits), _one(bits)
+    )
 
 
 def exp_of_negative(x: Array, integer_bits: int, bits: int) -> Array:
@@ -45,21 +54,21 @@ def exp_of_negative(x: Array, integer_bits: int, bits: int) -> Array:
     y, quarters = _exp_of_last_quarter(shifted_left(rest, integer_bits, bits), bits), rest - x
     for power in range(-2, min(integer_bits, 5)):
         factor = _constant(math.exp(-(2.0**power)), 0, bits)
-        y = np.where((quarters >> (point + power)) & 1, doubled_high(y, factor, bits), y)
+        y = np.where((quarters >> (point + power)) & 1, doubling_high_mul(y, factor, bits), y)
     return np.where(x == 0, _one(bits), np.where(x < -32 << point, 0, y))
 
 
-def _two_over_one_plus(x: Whole, bits: int) -> Whole:
+def _two_over_one_plus(x: IntegerTensor, bits: int) -> IntegerTensor:
     """With 2 integer bits, for a fraction that is not negative: three steps of Newton's method."""
     half = (x + (1 << (bits - 1))) >> 1
-    y = doubled_high(half, _constant(-32 / 17, 2, bits), bits) + _constant(48 / 17, 2, bits)
+    y = doubling_high_mul(half, _constant(-32 / 17, 2, bits), bits) + _constant(48 / 17, 2, bits)
     for _ in range(3):
-        error = (1 << (bits - 3)) - doubled_high(half, y, bits)
-        y = y + (doubled_high(y, error, bits) << 2)
+        error = (1 << (bits - 3)) - doubling_high_mul(half, y, bits)
+        y = y + (doubling_high_mul(y, error, bits) << 2)
     return y
 
 
-def one_over_one_plus(x: Whole, bits: int) -> Whole:
+def one_over_one_plus(x: IntegerTensor, bits: int) -> IntegerTensor:
     return shifted_left(_two_over_one_plus(x, bits), 1, bits)
 
 
@@ -73,21 +82,21 @@ def tanh(x: Array, integer_bits: int, bits: int) -> Array:
     return np.sign(x) * shifted_left(_two_over_one_plus(of_double, bits) - (1 << (bits - 3)), 2, bits)
 
 
-def inverse_square_root(x: Whole) -> tuple[Whole, Whole]:
+def inverse_square_root(x: IntegerTensor) -> tuple[IntegerTensor, IntegerTensor]:
     """For a positive int32, a fraction of 32 bits and how far a product with it must then be shifted right."""
     pairs = (bit_length(x) - 28) >> 1  # of bits, by which it is brought to between 2²⁷ and 2²⁹
     near_one = (x << _positive_part(0 - pairs * 2)) >> _positive_part(pairs * 2)
-    half, y = shifted_away(near_one >> 1, 1), near_one * 0 + 2**28
+    half, y = rounding_shift_right(near_one >> 1, 1), near_one * 0 + 2**28
     for _ in range(5):  # Newton's method, with 3 integer bits
-        cube = shifted_left(doubled_high(doubled_high(y, y), y), 6, 32)
-        y = shifted_left(doubled_high(y, 3 << 27) - doubled_high(half, cube), 3, 32)
+        cube = shifted_left(doubling_high_mul(doubling_high_mul(y, y), y), 6, 32)
+        y = shifted_left(doubling_high_mul(y, 3 << 27) - doubling_high_mul(half, cube), 3, 32)
     shift = pairs + 11
-    fraction = doubled_high(y, _constant(math.sqrt(0.5), 0, 32)) << _positive_part(0 - shift)
+    fraction = doubling_high_mul(y, _constant(math.sqrt(0.5), 0, 32)) << _positive_part(0 - shift)
     is_one = (2 - x).clip(0, 1)
     return fraction + (_one(32) - fraction) * is_one, _positive_part(shift)
 
 
-def _positive_part(count: Whole) -> Whole:
+def _positive_part(count: IntegerTensor) -> IntegerTensor:
     return count.clip(0, 63)
 
 
@@ -95,6 +104,6 @@ def over_square_root(x: Integers, square: Integers, bits: int = 0) -> Integers:
     """`x * 2**bits / sqrt(square)`, rounded twice as any product with a multiplier is."""
     fraction, shift = inverse_square_root(square)
     left, shift = _positive_part(bits - shift), _positive_part(shift - bits)
-    upper = doubled_high(x << left, fraction)
+    upper = doubling_high_mul(x << left, fraction)
     ties_away = sign_mask(upper) * shift.clip(0, 1)
     return ((((upper + ties_away) << 1) >> shift) + 1) >> 1

@@ -13,7 +13,7 @@ from ulna.ir import INT32, INT64, Array, Storage, Value
 from ulna.ops import Builder, Reduce
 from ulna.ops.checks import require
 from ulna.ops.compose import fixed_point as fixed
-from ulna.ops.compose.fixed_point import Integers, Multiplier, doubled_high, shifted_away
+from ulna.ops.compose.fixed_point import Integers, Multiplier, doubling_high_mul, rounding_shift_right
 
 
 def _exponentials(beta: float, step: float) -> Array:
@@ -23,7 +23,7 @@ def _exponentials(beta: float, step: float) -> Array:
     if shift < 0:
         raise no_exact_form(f"a beta of {beta} with a scale of {step}")
     fits = below <= (31 << 26) >> shift
-    return (fits * series.exp_of_negative(doubled_high((-below * fits) << shift, fraction), 5, 32)).astype(INT32)
+    return (fits * series.exp_of_negative(doubling_high_mul((-below * fits) << shift, fraction), 5, 32)).astype(INT32)
 
 
 def _of_bytes(below: Integers, beta: float, step: float, bits: int) -> Integers:
@@ -33,7 +33,7 @@ def _of_bytes(below: Integers, beta: float, step: float, bits: int) -> Integers:
     length = fixed.bit_length(total)
     reciprocal = series.one_over_one_plus(((total << 32) >> length) - 2**31, 32)
     shift = length + (11 - bits)
-    return (((doubled_high(exponentials, reciprocal) >> (shift - 1)) + 1) >> 1).astype(INT32)
+    return (((doubling_high_mul(exponentials, reciprocal) >> (shift - 1)) + 1) >> 1).astype(INT32)
 
 
 @cache
@@ -49,7 +49,7 @@ def _of_words(below: Integers, beta: float, step: float) -> Integers:
     exponentials = (distances + 65535).clip(0, 65535).index_into(exponentials_table)
     total = exponentials.astype(INT64).sum()
     length = fixed.bit_length(total)
-    near_one = shifted_away((total << 31) >> length, 14)
+    near_one = rounding_shift_right((total << 31) >> length, 14)
     reciprocal = (near_one - 65536).clip(0, 65535).index_into(reciprocals)
     return (((exponentials * reciprocal) >> (length.astype(INT32) - 2)) + 1) >> 1
 

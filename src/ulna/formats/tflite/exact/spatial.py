@@ -33,8 +33,8 @@ def average_pool(b: Builder, use: Use[o.Pool2DOptions], x: Value) -> Value:
     bits = 31 - fixed.reach(x.storage).bit_length() - bool(zero)
     if math.prod(window.size) >= 2**bits:
         raise no_exact_form(f"a window of {list(window.size)}")
-    fine = b.reinterpret(b.apply(Pool("mean", window), x, storage=fixed.counting(x, 2.0**-bits)), None)
-    y = fixed.shifted_away(Integers(b, fine) + (zero << bits), bits) - zero
+    fine = b.reinterpret(b.apply(Pool("mean", window), x, storage=fixed.int32_storage(x, 2.0**-bits)), None)
+    y = fixed.rounding_shift_right(Integers(b, fine) + (zero << bits), bits) - zero
     return fixed.saturated(b, y.value, x.storage, activation_levels(x.storage, use.options.fused_activation_function))
 
 
@@ -99,5 +99,5 @@ def resize_bilinear(b: Builder, use: Use[o.ResizeBilinearOptions], x: Value, siz
         y = Integers(b, b.cast(b.add(b.add(b.add(b.add(first, second), third), fourth), 0.5), INT32))
     else:
         total = b.add(*_weighted_neighbours(b, p, b.add(above, below), 2, width))
-        y = fixed.shifted_away(Integers(b, total), 20).astype(INT32)
+        y = fixed.rounding_shift_right(Integers(b, total), 20).astype(INT32)
     return fixed.saturated(b, (y - zero).value, x.storage)

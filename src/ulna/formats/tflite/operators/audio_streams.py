@@ -9,14 +9,14 @@ from ulna.extents import span
 from ulna.formats.tflite.attributes import Attributes
 from ulna.formats.tflite.operators.operands import require_dtype
 from ulna.formats.tflite.operators.registry import Use, custom_operator
-from ulna.ir import BOOL, FLOAT32, INT32, Array, DType, Shape, Storage, TensorType, Value
+from ulna.ir import BOOL, FLOAT32, INT32, Array, DType, Shape, TensorType, Value
 from ulna.ops import Builder, constant
-from ulna.ops.checks import require
+from ulna.ops.checks import require, require_size
 
 
 def silence(shape: Shape, dtype: DType) -> Array:
     """Zeros that take no memory, once the limits on tensors allow them."""
-    TensorType(shape, Storage(dtype))
+    require_size(shape, dtype)
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from ulna.formats.tflite.attributes import Attributes
 from ulna.formats.tflite.operators.operands import integer, integers, require_dtype, require_rank
 from ulna.formats.tflite.operators.registry import Plain, Use, custom_operator, operator
-from ulna.ir import FLOAT32, Array, Storage, TensorType, Value
+from ulna.ir import FLOAT32, Array, Value
 from ulna.ops import Builder, Fourier, Frames, constant
-from ulna.ops.checks import require
+from ulna.ops.checks import require, require_size
 from ulna.ops.compose import complex_numbers
 
 _MOST_SAMPLES = 2**24
@@ -50,7 +50,7 @@ def audio_spectrogram(b: Builder, use: Use[Attributes], x: Value) -> Value:
     frames = b.apply(Frames(size, stride), b.unsqueeze(b.transpose(x, (1, 0)), [2]))
     window = 0.5 - 0.5 * np.cos(2 * math.pi * np.arange(size) / size)
     pairs = b.apply(Fourier(length, one_sided=True), b.mul(b.cast(frames, np.float64), window[:, None]))
-    power = b.cast(complex_numbers.power(b, *(b.squeeze(part, [3]) for part in b.split(pairs, 3, (1, 1)))), FLOAT32)
+    power = b.cast(complex_numbers.power(b, *b.unstack(pairs, 3)), FLOAT32)
     return power if use.options.get("magnitude_squared", bool, False) else b.map("sqrt", power)
 
 
@@ -77,7 +77,7 @@ def mfcc(b: Builder, use: Use[Attributes], power: Value, sample_rate: Value) -> 
     low, high = (p.get(f"{end}_frequency_limit", float) for end in ("lower", "upper"))
     require(0 <= low < high < math.inf and int(low) < int(high), f"{low} to {high} Hz is no range of frequencies")
     require(bins > 1 and int(high) <= rate / 2, f"{bins} bins at a sample rate of {rate} don't reach {high} Hz")
-    TensorType((bins, channels), Storage(np.dtype(np.float64)))  # refuses filters that are past the limit on tensors
+    require_size((bins, channels), np.float64)
     filters = constant(_mel_filters(bins, rate, channels, int(low), int(high)), FLOAT32)
     levels = b.map("log", b.map("max", b.matmul(b.map("sqrt", power), filters), _LEAST_ENERGY))
     angles = np.outer(np.arange(channels) + 0.5, np.arange(coefficients)) * math.pi / channels

@@ -12,10 +12,9 @@ from ulna.formats.tflite.attributes import Attributes
 from ulna.formats.tflite.operators.operands import activate, integers, require_rank
 from ulna.formats.tflite.operators.registry import Use, custom_operator, operator
 from ulna.ir import Array, Value
-from ulna.ops import Builder, Pool, Resize, Window, same_pads
+from ulna.ops import Builder, Pool, Resize, Window
 from ulna.ops.checks import require
-from ulna.ops.compose.normalization import l2_pool
-from ulna.ops.compose.pooling import pool
+from ulna.ops.compose.pooling import l2_pool, pool
 from ulna.ops.resize import Coordinates, samples_exactly
 
 SAME, VALID = 0, 1
@@ -26,9 +25,8 @@ def window(
 ) -> Window:
     """A window over `extents` with TFLite's SAME or VALID padding."""
     require(padding in (SAME, VALID), "its padding is neither SAME nor VALID")
-    spans = [(n - 1) * step + 1 for n, step in zip(size, dilations, strict=True)]
-    pads = same_pads(extents, spans, strides) if padding == SAME else ((0, 0),) * len(size)
-    return Window(tuple(size), tuple(strides), tuple(dilations), pads)
+    unpadded = Window.unpadded(size, strides, dilations)
+    return unpadded.with_same_pads(extents) if padding == SAME else unpadded
 
 
 def _pool_window(x: Value, size: Sequence[int], strides: Sequence[int], padding: int) -> Window:
