@@ -48,7 +48,9 @@ def padding(kind, new, total):
     flags = (floats(BATCH, new, total) > -0.5).astype(np.int32)
     flags[..., 0] = 1
     bounds = np.int32([total, total - 1, 0, 1])
-    return {None: None, "lengths": bounds[:2], "bounds": bounds, "keys": flags[:, 0].copy(), "pairs": flags}[kind]
+    offsets = np.int32([*bounds[:2], 0, new, 2 * new, 0, total, 2 * total])
+    masks = {None: None, "lengths": bounds[:2], "bounds": bounds, "offsets": offsets, "items": np.int32([[0], [1]])}
+    return (masks | {"keys": flags[:, 0].copy(), "pairs": flags})[kind]
 
 
 @case({"op": "BiasGelu"}, {"op": "FastGelu"})
@@ -90,6 +92,13 @@ def rotary(new, past, has_offset=False, **attributes):
     return microsoft("RotaryEmbedding", tokens(new), positions, *tables, **attributes)
 
 
+@case()
+def rotary_with_wider_tables(new, past):
+    return microsoft(
+        "RotaryEmbedding", tokens(new), np.int64([past]), COS, SIN, rotary_embedding_dim=8, num_heads=HEADS
+    )
+
+
 @case({}, {"interleaved": 1})
 def standard_rotary(new, past, **attributes):
     positions = np.arange(BATCH * new).reshape(BATCH, new)
@@ -123,7 +132,11 @@ def cross_attention(new, past):
     return microsoft("MultiHeadAttention", tokens(new), *caches(past), weights(3 * HIDDEN), num_heads=HEADS)
 
 
-@case({"mask": "lengths", "mask_filter_value": -3.4e38}, {"mask": "bounds"}, {"mask": "keys", "unidirectional": 1})
+@case(
+    *({"mask": mask, "mask_filter_value": -3.4e38} for mask in ("lengths", "offsets", "items")),
+    {"mask": "bounds"},
+    {"mask": "keys", "unidirectional": 1},
+)
 def projected(new, past, mask, **attributes):
     operands = tokens(new, 24), weights(24, 3 * HIDDEN), weights(3 * HIDDEN), padding(mask, new, new + past)
     return microsoft("Attention", *operands, np.stack(caches(past)), outputs=2, num_heads=HEADS, **attributes)
@@ -226,3 +239,38 @@ def test_a_length_past_the_cache_is_an_error(backends):
     sample = microsoft("GroupQueryAttention", *operands, outputs=3, num_heads=HEADS, kv_num_heads=KEY_HEADS)
     with pytest.raises(ulna.RunError, match="out of range"):
         ulna.load(sample.data, backends=backends).run(*sample.inputs)
+
+
+def grouped(new, added, lengths, *extras, **attributes):
+    """One step on caches of 12 places. `added` of the `new` tokens bring keys and values."""
+    keys, values = (tokens(added, KEY_HEADS * DEPTH, seed) for seed in (1, 2))
+    operands = tokens(new), keys, values, *caches(12, KEY_HEADS), np.int32(lengths) - 1, Fixed(12, np.int32), *extras
+    return microsoft("GroupQueryAttention", *operands, outputs=3, num_heads=HEADS, kv_num_heads=KEY_HEADS, **attributes)
+
+
+def test_grouped_attention_takes_padded_chunks(backend):
+    counts = np.int32([4, 2])
+    sample = grouped(4, 4, [9, 5], COS, SIN, *[None] * 7, counts, do_rotary=1)
+    got = ulna.load(sample.data, backends=[backend]).run(*sample.inputs)[0]
+    for own, other, count in zip(got, reference_outputs(sample.data, *sample.inputs)[0], counts, strict=True):
+        np.testing.assert_allclose(own[:count], other[:count], 2e-5, 2e-5)
+
+
+def test_grouped_attention_reads_a_cache_that_another_layer_wrote(backend):
+    sample = grouped(1, 0, [12, 7], COS, SIN, do_rotary=1)
+    got = ulna.load(sample.data, backends=[backend]).run(*sample.inputs)[0]
+    np.testing.assert_allclose(got, reference_outputs(sample.data, *sample.inputs)[0], 2e-5, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("extras", "attributes", "name"),
+    [
+        ([*[None] * 7, weights(DEPTH), weights(DEPTH)], {}, "q_norm_weight"),
+        ([], {"local_window_size": 0}, "local_window_size"),
+        ([], {"kv_cache_bit_width": 8}, "kv_cache_bit_width"),
+        ([Fixed(COS.value[:11]), Fixed(SIN.value[:11])], {"do_rotary": 1}, "cos_cache has 11 positions"),
+    ],
+)
+def test_what_grouped_attention_cannot_honour_is_refused_by_name(extras, attributes, name):
+    with pytest.raises(ulna.ModelError, match=name):
+        ulna.load(grouped(1, 1, [12, 7], *extras, **attributes).data)

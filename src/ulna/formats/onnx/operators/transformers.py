@@ -17,6 +17,13 @@ from ulna.ops import Builder, ScatterND
 from ulna.ops.checks import require
 from ulna.ops.compose.attention import Mask, attention
 
+
+def _refuse(**inputs: Value | None) -> None:
+    for name, given in inputs.items():
+        if given:
+            raise UnsupportedError(f"the input {name!r} is not supported")
+
+
 # Activations
 
 
@@ -124,6 +131,15 @@ def _counting_from(b: Builder, firsts: Value, count: int) -> Value:
     return b.add(b.reshape(b.cast(firsts, INT64), (firsts.type.size, 1)), b.arange(count, INT64))
 
 
+def _in_rows_of(b: Builder, table: Value, width: int) -> Value:
+    """ONNX Runtime steps through a table by the number of angles that it needs, even if the table's rows are longer."""
+    rows, columns = table.shape
+    require(0 < width <= columns, f"a table of shape {list(table.shape)} doesn't hold {width} angles for each position")
+    if width == columns:
+        return table
+    return b.reshape(b.slice(b.reshape(table, [rows * columns]), 0, span(rows * width)), (rows, width))
+
+
 @operator("com.microsoft.RotaryEmbedding", wide=True)
 def rotary_embedding(
     b: Builder,
@@ -142,7 +158,7 @@ def rotary_embedding(
     heads = x if x.rank == 4 else split_heads(b, x, num_heads if rotary_embedding_dim else x.shape[-1] // turned)
     positions = position_ids if position_ids.rank == 2 else _counting_from(b, position_ids, heads.shape[2])
     require(positions.shape[1] == heads.shape[2], f"position_ids {list(position_ids.shape)} don't fit the tokens")
-    cos, sin = (b.slice(b.gather(table, positions, 0), -1, span(turned // 2)) for table in (cos_cache, sin_cache))
+    cos, sin = (b.gather(_in_rows_of(b, table, turned // 2), positions, 0) for table in (cos_cache, sin_cache))
     y = turned_heads(b, heads, cos, sin, bool(interleaved))
     return y if x.rank == 4 else join_heads(b, y)
 
@@ -151,13 +167,16 @@ def rotary_embedding(
 
 
 def _seen_keys(b: Builder, mask: Value, batch: int, count: int) -> Value:
-    """A padding mask holds each item's length, those and then each item's first key, or a flag for each key."""
+    """A padding mask has a flag for each key, or else starts with each item's length.
+
+    The lengths may be followed by each item's first key, or by two lists of offsets that only GPUs' kernels read.
+    """
     if mask.rank > 1:
         require(mask.rank <= 3, f"a padding mask can't have rank {mask.rank}")
         return b.unsqueeze(b.map("greater", mask, 0), [1, 2] if mask.rank == 2 else [1])
     place, bounds = b.arange(count, INT64), b.reshape(b.cast(mask, INT64), (mask.type.size, 1, 1, 1))
-    if mask.type.size == batch:
-        return b.map("less", place, bounds)
+    if mask.type.size in (batch, 3 * batch + 2):
+        return b.map("less", place, b.slice(bounds, 0, span(batch)))
     require(mask.type.size == 2 * batch, f"a padding mask of {mask.type.size} numbers doesn't fit the batch")
     ends, begins = b.split(bounds, 0, [batch, batch])
     return b.map("and", b.map("less", place, ends), b.map("greater_equal", place, begins))
@@ -214,8 +233,9 @@ def multi_head_attention(
     outputs: int,
     **attributes: Any,
 ) -> list[Value]:
-    if past_sequence_length or cache_indirection or outputs > 3:
-        raise UnsupportedError("the inputs and output that serve ONNX Runtime's own beam search are not supported")
+    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    if outputs > 3:
+        raise UnsupportedError("the output 'qk' is not supported")
     if not (key and value):
         raise UnsupportedError("packed queries, keys and values are not supported; export the model for the CPU")
     operands = [query, key, value]
@@ -223,10 +243,12 @@ def multi_head_attention(
         biases = b.split(bias, 0, [query.shape[2], query.shape[2], bias.shape[0] - 2 * query.shape[2]])
         operands = [b.add(x, own) if x.rank == 3 else x for x, own in zip(operands, biases, strict=True)]
     queries, keys, values = (x if x.rank == 4 else split_heads(b, x, num_heads) for x in operands)
-    past_length = 0
+    require(bool(past_key) == bool(past_value), "past_key and past_value go together")
     if past_key and past_value:
-        past_length = past_key.shape[2]
+        if key.rank == 4:
+            raise UnsupportedError("past_key is not supported beside a key that is split into heads, and so is a cache")
         keys, values = b.concat([past_key, keys], 2), b.concat([past_value, values], 2)
+    past_length = past_key.shape[2] if past_key else 0
     y = _attend(b, queries, keys, values, key_padding_mask, attention_bias, past_length, **attributes)
     return [y, keys, values]
 
@@ -247,6 +269,8 @@ def _self_attention(
     queries, keys, values = (split_heads(b, x, num_heads) for x in parts)
     if past:
         keys, values = (b.concat([b.item(past, place), x], 2) for place, x in enumerate((keys, values)))
+    if padding and padding.shape[1:] == (1,):  # it would lower all of a query's scores alike
+        padding = None
     y = _attend(b, queries, keys, values, padding, bias, past.shape[3] if past else 0, **attributes)
     return [y, b.stack([keys, values], 0)] if outputs > 1 else [y]
 
@@ -314,6 +338,11 @@ def _with_room(b: Builder, past: Value | None, new: Value, total: int) -> Value:
     return b.pad(cache, [(0, 0), (0, 0), (0, total - cache.shape[2]), (0, 0)])
 
 
+def _written(b: Builder, past: Value | None, new: Value, indices: Value, total: int) -> Value:
+    cache = _with_room(b, past, new, total)
+    return b.apply(ScatterND(), cache, indices, new) if new.shape[2] else cache
+
+
 def _cache_indices(b: Builder, positions: Value, shape: Shape) -> Value:
     """For `ScatterND`: the item, head and position of each of the new rows, which have this `shape`."""
     coordinates = positions_along(b, shape, 0), positions_along(b, shape, 1), b.unsqueeze(positions, [1])
@@ -342,7 +371,12 @@ def group_query_attention(
     position_ids: Value | None = None,
     attention_bias: Value | None = None,
     head_sink: Value | None = None,
-    *others: Value | None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
     num_heads: int,
     kv_num_heads: int,
     scale: float = 0.0,
@@ -356,10 +390,11 @@ def group_query_attention(
     sliding_window_cache: Literal[0] = 0,
     k_quant_type: Literal["NONE"] = "NONE",
     v_quant_type: Literal["NONE"] = "NONE",
-    kv_cache_bit_width: int = 0,
+    kv_cache_bit_width: Literal[0] = 0,
 ) -> list[Value]:
-    if any(others):
-        raise UnsupportedError("the inputs after head_sink are not supported")
+    _refuse(k_scale=k_scale, v_scale=v_scale, q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
+    if local_window_size == 0:
+        raise UnsupportedError("local_window_size=0 is not supported: it has meant both every key and none")
     require(bool(key) == bool(value) and bool(past_key) == bool(past_value), "keys and values go together")
     if not (key and value):
         depth = query.shape[2] // (num_heads + 2 * kv_num_heads)
@@ -368,22 +403,25 @@ def group_query_attention(
     keys, values = (split_heads(b, x, kv_num_heads) for x in (key, value))
     (batch, _, tokens, depth), total = queries.shape, integer(b, total_sequence_length)
     require(seqlens_k.type.size == batch, "seqlens_k needs one number for each item of the batch")
-    require(keys.shape[2] == tokens <= total, "it needs a key for each query, and a total length that covers them")
+    require(tokens <= total, f"its {tokens} queries are more than the total length, {total}")
+    is_shared = keys.shape[2] == 0 and past_key  # another layer has put these tokens into the cache
+    require(is_shared or keys.shape[2] == tokens, "it needs a key for each query")
 
-    # An item that is shorter than the queries is a prompt, padded on the right.
-    lengths = b.add(seqlens_k, 1)
-    starts = b.map("max", b.sub(lengths, tokens), 0)
+    # The queries may be padded on the right. Unless `query_seqlens` says by how much, only those of a prompt are.
+    lengths = b.add(b.reshape(seqlens_k, [batch]), 1)
+    starts = b.map("max", b.sub(lengths, query_seqlens or tokens), 0)
     positions = _counting_from(b, starts, tokens)
     if do_rotary:
         require(cos_cache and sin_cache, "do_rotary needs cos_cache and sin_cache")
         assert cos_cache and sin_cache
-        if position_ids and tokens == total:  # a prompt's positions count up from the very first
+        require(total <= cos_cache.shape[0], f"cos_cache has {cos_cache.shape[0]} positions, and not {total}")
+        if position_ids and tokens == total and not query_seqlens:  # a prompt's positions count up from the very first
             position_ids = _counting_from(b, b.item(b.item(position_ids, 0), 0), tokens)
         cos, sin = (b.gather(table, position_ids or positions, 0) for table in (cos_cache, sin_cache))
-        queries, keys = (turned_heads(b, x, cos, sin, bool(rotary_interleaved)) for x in (queries, keys))
-    indices = _cache_indices(b, positions, keys.shape[:3])
-    keys = b.apply(ScatterND(), _with_room(b, past_key, keys, total), indices, keys)
-    values = b.apply(ScatterND(), _with_room(b, past_value, values, total), indices, values)
+        turn = partial(turned_heads, b, cos=cos, sin=sin, interleaved=bool(rotary_interleaved))
+        queries, keys = turn(queries), keys if is_shared else turn(keys)
+    indices = _cache_indices(b, b.slice(positions, 1, span(keys.shape[2])), keys.shape[:3])
+    keys, values = _written(b, past_key, keys, indices, total), _written(b, past_value, values, indices, total)
 
     attend = partial(
         attention,
