@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 PROJECT = Path(__file__).parents[1]
 HOME = PROJECT / ".arm64"
@@ -40,14 +41,22 @@ def command(cpu: str, streaming_bits: int = 512) -> list[str]:
     return [qemu, "-cpu", f"max,sme_fa64=off,sme-default-vector-length={streaming_bits // 8}"]
 
 
+def invocation(
+    cpu: str, arguments: Sequence[str], qemu_options: Sequence[str] = (), **variables: str
+) -> dict[str, Any]:
+    """The keywords with which `subprocess` runs the AArch64 Python."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS", "PYTHON"))}
+    path = os.pathsep.join(map(str, (PROJECT / "src", PROJECT, HOME / "site")))
+    return {
+        "args": [*command(cpu), "-L", str(HOME / "root"), *qemu_options, str(PYTHON), *arguments],
+        "env": environment | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", **variables},
+    }
+
+
 def python(
     cpu: str, arguments: Sequence[str], qemu_options: Sequence[str] = (), **variables: str
 ) -> subprocess.CompletedProcess[str]:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS", "PYTHON"))}
-    path = os.pathsep.join(map(str, (PROJECT / "src", PROJECT, HOME / "site")))
-    emulator = [*command(cpu), "-L", str(HOME / "root"), *qemu_options, str(PYTHON), *arguments]
-    environment |= {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", **variables}
-    done = subprocess.run(emulator, env=environment, capture_output=True, text=True)
+    done = subprocess.run(**invocation(cpu, arguments, qemu_options, **variables), capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"Python failed under qemu:\n{done.stderr}")
     return done

@@ -69,14 +69,6 @@ def test_every_kernel_compiles(name, triple, precision, wanted, unwanted):
     assert [word for word in wanted if word not in words] == [] == [word for word in unwanted if word in words]
 
 
-def test_random_graphs_compile_for_every_target():
-    """Within a limit on each graph's time, since LLVM can loop for ever."""
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.cpu.sweep", "0", "60"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert (done.returncode, done.stdout) == (0, '{"compiled": 60}\n'), done.stderr[-2000:]
-
-
 @pytest.mark.parametrize(
     ("target", "triple", "magic"),
     [

@@ -4,6 +4,7 @@ import subprocess
 from itertools import pairwise
 
 import numpy as np
+from ai_edge_litert.interpreter import Interpreter
 
 import ulna
 from tests.cpu.objects import toolchain
@@ -48,6 +49,19 @@ int main(int count, char **arguments) {
 def library_of(source, folder, name="m", shapes=None, **options):
     model = ulna.load(source, backends=["CpuRef"], shapes=shapes)
     return tools.compile_model(model, folder / name, shared=True, **options)[0]
+
+
+def interpreter(file, delegate, **options):
+    made = Interpreter(model_content=file, experimental_delegates=[delegate], **options)
+    made.allocate_tensors()
+    return made
+
+
+def outputs_of(interpreter, inputs):
+    for details, array in zip(interpreter.get_input_details(), inputs, strict=True):
+        interpreter.set_tensor(details["index"], array)
+    interpreter.invoke()
+    return [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
 
 
 def c_program(folder, source, target="generic", *flags):

@@ -8,15 +8,9 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 import ulna
-from tests.library.building import c_program, convolutions, counter, library_of
+from tests.library.building import c_program, convolutions, counter, interpreter, library_of, outputs_of
 from tests.support.commands import FLOAT, INT8
 from tests.support.tflite_models import Graph, Op, build, fed, model_object, result, serialize, variable
-
-
-def interpreter(file, delegate, **options):
-    made = Interpreter(model_content=file, experimental_delegates=[delegate], **options)
-    made.allocate_tensors()
-    return made
 
 
 def delegated(file, folder, **options):
@@ -24,10 +18,7 @@ def delegated(file, folder, **options):
 
 
 def invoke(interpreter, *inputs):
-    for details, array in zip(interpreter.get_input_details(), inputs, strict=True):
-        interpreter.set_tensor(details["index"], array)
-    interpreter.invoke()
-    return [interpreter.get_tensor(details["index"]).tolist() for details in interpreter.get_output_details()]
+    return [array.tolist() for array in outputs_of(interpreter, inputs)]
 
 
 def test_it_gives_ulnas_bits_on_the_threads_that_are_asked_for(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 
 from ulna.backends.cpu.operators.op_table import Expansion, implementation
 from ulna.backends.cpu.passes.activations import recognise_swish
+from ulna.backends.cpu.passes.operands import per_tensor
 from ulna.backends.cpu.passes.pooling import separate_max_pool
 from ulna.backends.cpu.passes.reordering import reorder_sums
 from ulna.backends.cpu.passes.resampling import interpolate_levels
@@ -23,7 +24,7 @@ def _constant_if_empty(value: Value) -> Value:
 
 def _sum_of_nothing(r: Rewriter, node: Node) -> Value:
     """A product with an empty factor leaves its bias."""
-    y, bias = node.output, node.inputs[2:]
+    y, bias = node.output, per_tensor(r, node.op, *node.inputs[2:])
     return r.convert(r.broadcast(bias[0] if bias else constant(0, y.storage.real_dtype), y.shape), y.storage)
 
 

@@ -1,31 +1,11 @@
-"""Random graphs, compiled for every target. Nothing is run, so any machine finds a hang or a crash in any target.
+"""TFLite models with few channels and fused activations."""
 
-python -m tests.cpu.sweep FIRST_SEED COUNT
-
-Even seeds are TFLite models with few channels and fused activations. Odd ones are graphs of core ops.
-"""
-
-import sys
-
-from tests.cpu.test_random_graphs import random_case
-from tests.support.fuzzing import fuzz
 from tests.support.tflite_cases import Draw
 from tests.support.tflite_models import Graph, Op, build, like
 from tests.tflite.cases_linear import bias, summed, weights
-from tests.tflite.harness import load
-from ulna.backends.contract import Options
-from ulna.backends.cpu.driver import lower
-from ulna.backends.cpu.lower.lowering import Lowering
-from ulna.backends.cpu.lower.quantized import is_quantized
-from ulna.jit import compiler
-from ulna.jit.targets import TARGETS
-from ulna.native import loader
-from ulna.passes import simplify
 
 CHANNELS = (1, 2, 3, 4, 5, 6, 8, 8, 9, 12, 16, 20, 24, 32, 40)
 SAME_PADDING = 0
-
-_compiled = set()
 
 
 def _layer(d, x):
@@ -61,25 +41,10 @@ def _layer(d, x):
 
 
 def narrow_network(seed):
+    """The file's bytes."""
     d = Draw("network", ("q-int8", "q-uint8", "q-int8", "float32", "q-int16")[seed % 5], seed)
     x, ops = d.x([d.pick(1, 1, 2), *(d.pick(1, 3, 4, 6, 8, 16, 19) for _ in "hw"), d.pick(*CHANNELS)]), []
     for _ in range(d.int(1, 3)):
         ops.append(_layer(d, x))
         (x,) = ops[-1].outputs
-    return load(build(Graph(*ops))).graph.simplified
-
-
-def compile_everywhere(seed):
-    graph = simplify(random_case(seed)[0]) if seed % 2 else narrow_network(seed)
-    for target in TARGETS.values():
-        lowering = Lowering(target, Options(threads=1 + seed % 3), not is_quantized(graph))
-        lower(lowering, graph)
-        for step in lowering.program.steps:
-            if (step.kernel, target) not in _compiled:
-                _compiled.add((step.kernel, target))
-                compiler.to_object(loader.source(step.kernel, target), target)
-    return "compiled"
-
-
-if __name__ == "__main__":
-    sys.exit(fuzz(compile_everywhere, *sys.argv[1:3], memory_bytes=2**33, cpu_seconds=60))
+    return build(Graph(*ops))

@@ -1,0 +1,79 @@
+"""The campaign: each seed picks a trial, a target and a way to run it."""
+
+import subprocess
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from unittest import mock
+
+import click
+
+from benchmarks import emulated
+from tests.cpu.cases import Dice
+from tests.cpu.emulation import HERE
+from tests.cpu.sme2_cases import always_on_the_unit
+from tests.cpu.sweep.families import FAMILIES
+from tests.cpu.sweep.running import run_here
+from tests.support.fuzzing import fuzz, raise_cause
+from ulna.backends.contract import CompileFault
+from ulna.backends.cpu import backend, plan
+from ulna.jit.targets import TARGETS
+from ulna.native.host import runnable_targets
+
+_FOR_SMALL_MODELS = [
+    (plan, "MIN_TASK_NANOSECONDS", 0.01),
+    (plan, "MIN_THREADED_NANOSECONDS", 0),
+    (backend, "_LARGE_WEIGHT_BYTES", 0),
+]
+"""Thresholds that only large models pass, and values that let small ones take the same paths."""
+
+
+def attempt(targets, guard_pages, seed):
+    dice = Dice(seed, "float32")
+    make, target = dice.pick(*FAMILIES), dice.pick(*targets)
+    trial, tally = make(dice), Counter(["graphs", f"graphs for {target}", f"family {make.__name__}"])
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(CompileFault, "__init__", raise_cause))
+        for threshold in _FOR_SMALL_MODELS:
+            if dice.between(0, 2):
+                patches.enter_context(mock.patch.object(*threshold))
+        if dice.between(0, 2):
+            patches.enter_context(always_on_the_unit())
+        if not dice.between(0, 9) and not guard_pages:
+            from tests.cpu.sweep import shipping  # which needs LiteRT and pytest, and the emulated Python has neither
+
+            if not trial.state and shipping.has_tools(target):
+                return tally + shipping.ship(trial, dice, target)
+        trial, is_guarded = dice.pick(trial, trial, trial.fixed()), not dice.between(0, 2) or guard_pages
+        if target in HERE:
+            return tally + run_here(trial, dice, target, is_guarded)
+        foreign = TARGETS[target].in_precision(dice.pick("fp32", "fp32", "fp16", "bf16"))
+        return tally + run_here(trial, dice, dice.pick(*runnable_targets()), is_guarded, foreign)
+
+
+@click.command()
+@click.argument("first", type=int)
+@click.argument("count", type=int)
+@click.option("--target", "targets", multiple=True, type=click.Choice(list(TARGETS)), help="By default, all in turn.")
+@click.option("--guard-pages", is_flag=True, help="Run every graph between guard pages, and not only a third.")
+@click.option(
+    "--emulate",
+    type=click.Choice([*emulated.CPUS, emulated.SME2_CPU]),
+    help="Run in an AArch64 Python under qemu, on this CPU's own target and between guard pages.",
+)
+def main(first, count, targets, guard_pages, emulate):
+    """Try COUNT random graphs from seed FIRST on. Print each fault with its seed, and then a tally.
+
+    A graph for a target that this CPU can't run is compiled for it, and runs on one that it can.
+    """
+    if emulate:
+        own = ["--target", emulated.CPUS.get(emulate, "sme2"), "--guard-pages"]
+        sys.exit(subprocess.call(**emulated.invocation(emulate, ["-m", __package__, str(first), str(count), *own])))
+    sys.exit(
+        fuzz(partial(attempt, targets or list(TARGETS), guard_pages), first, count, memory_bytes=2**34, cpu_seconds=100)
+    )
+
+
+if __name__ == "__main__":
+    main()
