@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable
 
 from ulna.ir.types import Array
-from ulna.memory.snapshots import borrower
+from ulna.memory.loans import borrower
 
 SMALL = 1024
 """Constants of up to this many elements are compared by content, and folded at once."""

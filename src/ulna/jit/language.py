@@ -28,6 +28,11 @@ class Module:
         self.functions[name] = Function(self, name, allow_fma)
         return self.functions[name]
 
+    def private_function(self, name: str) -> Function:
+        function = self.function(name)
+        function.exported = False
+        return function
+
     def data(self, name: str, contents: bytes) -> None:
         """Read-only bytes, on a cache line's edge."""
         escaped = ("\\" + contents.hex("\\")) if contents else ""

@@ -148,17 +148,17 @@ class Library(LibraryContext):
         self.threads = threads
         self.target: str = engine.descriptor.target().decode()
         """Which of the library's targets runs here."""
-        self._contexts: weakref.WeakSet[_Workspace] = weakref.WeakSet()
+        self._workspaces: weakref.WeakSet[_Workspace] = weakref.WeakSet()
 
     def context(self) -> LibraryContext:
         """The same code and weights, with fresh state and working memory of its own."""
         context = LibraryContext(self._workspace.engine)
-        self._contexts.add(context._workspace)
+        self._workspaces.add(context._workspace)
         return context
 
     def close(self) -> None:
         """Release threads, code and memory, those of the contexts included."""
-        for workspace in (*self._contexts, self._workspace):
+        for workspace in (*self._workspaces, self._workspace):
             workspace.close()
 
 

@@ -4,7 +4,15 @@ A run allocates nothing between layers: its tensors lie at fixed offsets in one 
 buffer is in use, a strategy gives each an offset, and `plan_arena` checks that no two live buffers overlap.
 """
 
-from ulna.memory.allocation import ALIGNMENT, Allocator, address_of, allocate, checked_allocator, return_freed_memory
+from ulna.memory.allocation import (
+    ALIGNMENT,
+    Allocator,
+    address_of,
+    aligned,
+    allocate,
+    checked_allocator,
+    return_freed_memory,
+)
 from ulna.memory.blocks import ArenaPlan, Block, Strategy, peak_live
 from ulna.memory.lifetimes import lifetimes
 from ulna.memory.planning import find_strategy, plan_arena
@@ -20,6 +28,7 @@ __all__ = [
     "Pool",
     "Strategy",
     "address_of",
+    "aligned",
     "allocate",
     "checked_allocator",
     "find_strategy",

@@ -16,9 +16,14 @@ Allocator: TypeAlias = Callable[[int, int], NDArray[np.uint8]]
 """Called with a size and an alignment. The memory is released when the array is."""
 
 
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    """Rounded up to a multiple of `alignment`."""
+    return -(-size // alignment) * alignment
+
+
 def allocate(size: int, alignment: int = ALIGNMENT) -> NDArray[np.uint8]:
     raw = np.empty(size + alignment, np.uint8)
-    start = -raw.ctypes.data % alignment
+    start = -address_of(raw) % alignment
     return raw[start : start + size]
 
 
@@ -41,7 +46,7 @@ def checked_allocator(allocator: Callable[[int, int], Any]) -> Allocator:
             memory = np.frombuffer(buffer, np.uint8)
         except (BufferError, TypeError, ValueError) as error:
             raise OptionError(f"the allocator must return a contiguous buffer: {error}") from error
-        if memory.size < size or not memory.flags.writeable or (size and memory.ctypes.data % alignment):
+        if memory.size < size or not memory.flags.writeable or (size and address_of(memory) % alignment):
             raise OptionError(f"the allocator must return {size} writable bytes at a multiple of {alignment}")
         return memory[:size]
 

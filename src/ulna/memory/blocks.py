@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeAlias
 
-from ulna.memory.allocation import ALIGNMENT
+from ulna.memory.allocation import aligned
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class Block:
 
     @property
     def aligned_size(self) -> int:
-        return -(-self.size // ALIGNMENT) * ALIGNMENT
+        return aligned(self.size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,13 @@ Strategy: TypeAlias = Callable[[Sequence[Block]], Sequence[int]]
 
 def arena_size(blocks: Sequence[Block], offsets: Sequence[int]) -> int:
     return max((offset + block.aligned_size for block, offset in zip(blocks, offsets, strict=True)), default=0)
+
+
+def births_and_deaths(blocks: Sequence[Block]) -> list[tuple[int, bool, int]]:
+    """In order of time: a step, whether a block comes into use there or is free from there on, and its number."""
+    events = [(block.first, True, number) for number, block in enumerate(blocks)]
+    events += [(block.last + 1, False, number) for number, block in enumerate(blocks)]
+    return sorted(events)
 
 
 def peak_live(blocks: Sequence[Block]) -> int:

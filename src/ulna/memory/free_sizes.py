@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from ulna.extents import example, maximum
-from ulna.memory.blocks import ArenaPlan, Block, Strategy
+from ulna.memory.blocks import ArenaPlan, Block, Strategy, births_and_deaths
 from ulna.memory.planning import plan_arena
 
 
@@ -36,13 +36,11 @@ def _highest(ends: Sequence[int]) -> int:
 
 def _neighbours_below(blocks: Sequence[Block], places: Sequence[int]) -> list[list[int]]:
     """For each block, those that are ever directly below it. Order with the others follows from that."""
-    events = [(block.first, True, number) for number, block in enumerate(blocks)]
-    events += [(block.last + 1, False, number) for number, block in enumerate(blocks)]
     below: list[list[int]] = [[] for _ in blocks]
     live: list[int] = []
-    for _, starts, number in sorted(events):
+    for _, is_born, number in births_and_deaths(blocks):
         rank = bisect_left(live, places[number], key=places.__getitem__)
-        if not starts:
+        if not is_born:
             del live[rank]
             continue
         if rank > 0:

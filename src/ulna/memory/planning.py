@@ -6,7 +6,7 @@ from operator import index
 
 from ulna.errors import OptionError
 from ulna.memory.allocation import ALIGNMENT
-from ulna.memory.blocks import ArenaPlan, Block, Strategy, arena_size
+from ulna.memory.blocks import ArenaPlan, Block, Strategy, arena_size, births_and_deaths
 from ulna.memory.strategies import STRATEGIES
 
 
@@ -35,13 +35,13 @@ def _validate(blocks: Sequence[Block], offsets: Sequence[int]) -> None:
         raise OptionError(
             f"the memory strategy gave the offset {bad[0]}, which is not a multiple of {ALIGNMENT} from 0"
         )
-    events = [(block.first, True, number) for number, block in enumerate(blocks) if block.size]
-    events += [(block.last + 1, False, number) for number, block in enumerate(blocks) if block.size]
     live: list[tuple[int, int]] = []
-    for step, starts, number in sorted(events):
+    for step, is_born, number in births_and_deaths(blocks):
+        if not blocks[number].size:
+            continue
         start = offsets[number]
         place = bisect_left(live, (start, number))
-        if not starts:
+        if not is_born:
             del live[place]
             continue
         for other_start, other in live[max(place - 1, 0) : place + 1]:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.memory.allocation import ALIGNMENT, allocate
+from ulna.memory.allocation import ALIGNMENT, address_of, allocate
 
 _UNPOOLED_BYTES = 4 * 2**20
 _SMALLEST_SLAB, _LARGEST_SLAB = 32 * 2**20, 256 * 2**20
@@ -23,7 +23,7 @@ class Pool:
         self._total += size
         if self._total <= _UNPOOLED_BYTES:
             return allocate(size, alignment)
-        start = -self._rest.ctypes.data % alignment
+        start = -address_of(self._rest) % alignment
         if start + size > self._rest.size:
             slab = min(max(self._total, _SMALLEST_SLAB), _LARGEST_SLAB)
             self._rest, start = allocate(max(size, slab), alignment), 0

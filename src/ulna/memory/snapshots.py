@@ -15,7 +15,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
@@ -24,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulna.errors import Error
+from ulna.memory.allocation import address_of
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -34,7 +35,7 @@ LARGE_FILE_BYTES = 16 << 20
 """Smaller files stay in memory."""
 HUGE_FILE_BYTES = 4 << 30
 """Larger files are not copied."""
-_LARGE_TENSOR_BYTES = 64 << 10
+LARGE_TENSOR_BYTES = 64 << 10
 """Dropping less gains nothing, since Linux maps this much around each page that is read."""
 _CHUNK_BYTES = 1 << 20
 _MOST_READ_BYTES = 1 << 30
@@ -55,7 +56,7 @@ class Snapshot(mmap.mmap):
 
     @property
     def address(self) -> int:
-        return np.frombuffer(self, np.uint8).ctypes.data
+        return address_of(np.frombuffer(self, np.uint8))
 
     def dropper(self, start: int, length: int) -> Callable[[], None]:
         """A function, written in C, that drops these pages."""
@@ -85,8 +86,8 @@ class HeldFile(Snapshot):
         return held
 
     def span(self, start: int, length: int) -> Array:
-        """An array for `borrower`, which lends only large ones."""
-        is_lent = length >= _LARGE_TENSOR_BYTES
+        """A view if it is large enough for `loans.borrower` to lend it, or else a copy."""
+        is_lent = length >= LARGE_TENSOR_BYTES
         return np.frombuffer(self, np.uint8, length, start) if is_lent else self.copied(start, length)
 
     def copied(self, start: int, length: int) -> Array:
@@ -176,50 +177,3 @@ def snapshot_under(array: Array) -> Snapshot | None:
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     return owner if isinstance(owner, Snapshot) else None
-
-
-def borrower(array: Array) -> Callable[[], Array] | None:
-    """For a large array in a snapshot, a function that returns it, resident only until its last view has gone."""
-    if array.nbytes < _LARGE_TENSOR_BYTES or not array.flags.c_contiguous:
-        return None
-    snapshot = snapshot_under(array)
-    if isinstance(snapshot, HeldFile):
-        return _Reading(snapshot, array)
-    return _Loan(snapshot, array) if snapshot and snapshot.can_drop_pages else None
-
-
-class _Loan:
-    def __init__(self, snapshot: Snapshot, array: Array) -> None:
-        self._snapshot, self._array = snapshot, array
-        self._start = array.ctypes.data - snapshot.address
-        self._lent: Callable[[], Array | None] = lambda: None
-
-    def __call__(self) -> Array:
-        array = self._array
-        if (base := self._lent()) is None:
-            base = self._lend()  # NumPy makes this the base of every view of it, so it dies with the last of them
-        return base.view(array.dtype).reshape(array.shape)
-
-    def _lend(self) -> Array:
-        base = np.frombuffer(self._snapshot, np.uint8, self._array.nbytes, self._start)
-        self._lent = weakref.ref(base, self._page_dropper())
-        return base
-
-    def _page_dropper(self) -> Callable[[object], object]:
-        """A callback that runs no Python code, in which a Ctrl-C would be raised and then ignored.
-
-        `next(calls, reference)` calls `drop` once. It takes the dead reference as its default, which `drop` can't.
-        """
-        start = self._start - self._start % mmap.PAGESIZE
-        drop = self._snapshot.dropper(start, self._start + self._array.nbytes - start)
-        calls: Iterator[None] = iter(drop, None)
-        return partial(next, calls)
-
-
-class _Reading(_Loan):
-    _snapshot: HeldFile
-
-    def _lend(self) -> Array:
-        base = self._snapshot.copied(self._start, self._array.nbytes)
-        self._lent = weakref.ref(base)
-        return base

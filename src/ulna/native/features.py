@@ -1,8 +1,5 @@
 """Code that asks the CPU on which it runs whether it has what a target needs."""
 
-from functools import reduce
-from operator import and_
-
 from ulna.jit.language import Function, Module
 from ulna.jit.targets.portable import Target
 from ulna.jit.values import BOOL, I32, Vec
@@ -44,16 +41,23 @@ def needed_features(target: Target) -> set[str]:
     return _LEVELS.get(target.cpu, set()) | {name[1:] for name in target.features.split(",") if name}
 
 
+def _emit_bytes(module: Module, name: str, code: bytes) -> None:
+    """`void name(int eax, int ecx, int *registers)`, whose whole machine code is LLVM's "prologue data"."""
+    function = module.private_function(name)
+    function.attributes = f"prologue [{len(code)} x i8] [i8 {', i8 '.join(map(str, code))}]"
+    function.parameter(I32)
+    function.parameter(I32)
+    function.pointers(1)
+    function.leave()
+
+
 def _ask(function: Function, instruction: str, register: int, eax: int, ecx: int) -> Vec:
     """A register after `cpuid` or `xgetbv`. They are bytes, since llvmlite assembles only the host's instructions."""
     name = f"{function.name}_{instruction}"
     if name not in function.module.functions:
         enter = _ENTER_ON_WINDOWS if "windows" in function.target.triple else _ENTER
         code = bytes.fromhex(enter + _OPCODES[instruction] + _STORE_AND_RETURN)
-        helper = function.module.function(name)
-        helper.exported, helper.attributes = False, f"prologue [{len(code)} x i8] [i8 {', i8 '.join(map(str, code))}]"
-        helper.parameter(I32), helper.parameter(I32), helper.pointers(1)
-        helper.leave()
+        _emit_bytes(function.module, name, code)
     registers = function.stack(12)
     function.run(name, [function.constant(eax, I32), function.constant(ecx, I32), registers])
     return (registers + 4 * register).load(I32)
@@ -72,14 +76,16 @@ class SupportCheck:
 
     def emit(self, module: Module, name: str) -> None:
         function, target = module.function(name), module.target
-        function.attributes = '"target-cpu"="generic" "target-features"=""' if target.cpu in _LEVELS else ""
-        features = needed_features(target) - (set() if target.triple.startswith("armv7") else {"neon"})
-        supported = reduce(
-            and_, [_has(function, feature) for feature in sorted(features)], function.constant(True, BOOL)
-        )
         if target.cpu in _LEVELS:
-            with function.when(supported & (_ask(function, "cpuid", _EAX, 0, 0) >= 7)):
-                saved, wanted = _ask(function, "xgetbv", _EAX, 0, 0), _SAVED_REGISTERS[target.vector_bytes]
-                function.leave((saved & wanted).equals(wanted).cast(I32))
-            supported = function.constant(False, BOOL)
+            function.attributes = '"target-cpu"="generic" "target-features"=""'
+        supported = function.constant(True, BOOL)
+        for feature in sorted(needed_features(target)):
+            if feature != "neon" or target.triple.startswith("armv7"):  # every AArch64 CPU has Neon
+                supported &= _has(function, feature)
+        if target.cpu in _LEVELS:
+            highest_leaf = _ask(function, "cpuid", _EAX, 0, 0)  # above it, `cpuid` answers with another leaf
+            with function.when(~supported | (highest_leaf < 7)):  # and without XSAVE, `xgetbv` is illegal
+                function.leave(function.constant(0, I32))
+            saved, wanted = _ask(function, "xgetbv", _EAX, 0, 0), _SAVED_REGISTERS[target.vector_bytes]
+            supported = (saved & wanted).equals(wanted)
         function.leave(supported.cast(I32))

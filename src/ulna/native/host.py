@@ -1,8 +1,7 @@
-"""Which targets this CPU runs, and which one to use."""
+"""Choosing a target: for this process, among those that its CPU runs, or for an object file."""
 
 import ctypes
 import os
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,32 +13,21 @@ from ulna.jit.targets.x86 import X86
 from ulna.native import loader
 from ulna.native.features import SupportCheck
 from ulna.native.system import SYSTEM
+from ulna.native.triples import architecture_of, normalized
 
-_ALIASES = {"arm64": "aarch64", "amd64": "x86_64"}
-_ARMV7 = r"arm|(armv7|thumbv7|armv8)(a|l|hl|ve|neon)?"
 _BASIC_TARGETS = {"x86_64": "generic", "aarch64": "neon", "armv7": "armv7"}
-_LINUX_TRIPLE = (
-    r"\w+(-(?P<vendor>\w+))?-linux"
-    r"(-(?P<library>gnu|musl|uclibcgnu|uclibc|android)(?P<abi>eabi|eabihf)?)?(?P<level>\d*)"
-)
-_WINDOWS_TRIPLE = r"\w+(-\w+)?-(windows(-(?P<toolchain>msvc|gnu))?|(?P<mingw>mingw32))"
-_HARD_FLOAT_VENDORS = ("poky", "oe", "redhat", "suse")
-"""Their triples say `gnueabi` on systems that pass floats in registers."""
-
-
-def _architecture(triple: str) -> str:
-    name = triple.partition("-")[0].lower()
-    return "armv7" if re.fullmatch(_ARMV7, name) else _ALIASES.get(name, name)
 
 
 def _serves(target: Target, architecture: str) -> bool:
-    return architecture in (("x86_64", "aarch64") if target.name == "generic" else (_architecture(target.triple),))
+    if target.name == "generic":
+        return architecture in ("x86_64", "aarch64")
+    return architecture == architecture_of(target.triple)
 
 
 def _host_triple() -> str:
     if not SYSTEM.architectures:
         raise UnsupportedError(f"CpuAcc runs on Linux, Android, macOS and Windows, and this system is {sys.platform}")
-    architecture, bits = _architecture(SYSTEM.machine()), sys.maxsize.bit_length() + 1
+    architecture, bits = architecture_of(SYSTEM.machine()), sys.maxsize.bit_length() + 1
     if architecture not in SYSTEM.architectures or bits != 64:
         needed = f"a 64-bit Python for {' or '.join(SYSTEM.architectures)}"
         raise UnsupportedError(f"on this system CpuAcc needs {needed}, and this is a {bits}-bit one for {architecture}")
@@ -59,7 +47,8 @@ def runnable_targets() -> dict[str, Target]:
     triple = _host_triple()
     if "linux" not in triple:
         triple += "-elf"
-    targets = [replace(target, triple=triple) for target in TARGETS.values() if _serves(target, _architecture(triple))]
+    here = architecture_of(triple)
+    targets = [replace(target, triple=triple) for target in TARGETS.values() if _serves(target, here)]
     runnable = (next(filter(_runs_here, (target.extended(), target)), None) for target in targets)
     return {target.name: target for target in runnable if target}
 
@@ -80,40 +69,21 @@ def host_target(name: str | None = None, precision: str = "fp32") -> Target:
     return lower if _runs_here(lower) else runnable[name]
 
 
-def _normalized(triple: str) -> str:
-    """A triple as a toolchain prints it, in the form that LLVM reads by position."""
-    if re.fullmatch(r"\w+-apple(-[\w.]+)?", triple, re.ASCII):
-        return triple
-    if parts := re.fullmatch(_WINDOWS_TRIPLE, triple, re.ASCII):
-        if _architecture(triple) != "x86_64":
-            raise OptionError(f"the triple {triple!r} is for Windows, but not on x86-64")
-        return f"x86_64-pc-windows-{'gnu' if parts['mingw'] else parts['toolchain'] or 'msvc'}"
-    if not (parts := re.fullmatch(_LINUX_TRIPLE, triple, re.ASCII)):
-        example = "aarch64-linux-android"
-        raise OptionError(f"{triple!r} is not a triple for Linux, Android, macOS or Windows, such as {example}")
-    architecture, abi = _architecture(triple), parts["abi"] or ""
-    library = (parts["library"] or "gnu").replace("uclibcgnu", "uclibc").replace("uclibc", "musl")
-    if architecture == "armv7" and library != "android":
-        is_hard_float = abi != "eabi" or parts["vendor"] in _HARD_FLOAT_VENDORS
-        abi = "eabihf" if is_hard_float else "eabi"
-    return f"{architecture}-unknown-linux-{library}{abi}{parts['level']}"
-
-
 def cross_target(name: str | None, triple: str | None) -> Target:
     """A target for an object file. The default is this machine's, or another architecture's most basic."""
-    here = _architecture(SYSTEM.machine())
-    architecture = _architecture(triple) if triple else here
-    target = _named(
-        name or (host_target().name if architecture == here else _BASIC_TARGETS.get(architecture, "generic"))
-    )
+    here = architecture_of(SYSTEM.machine())
+    architecture = architecture_of(triple) if triple else here
+    if not name:
+        name = host_target().name if architecture == here else _BASIC_TARGETS.get(architecture, "generic")
+    target = _named(name)
     if triple is None:
         return replace(target, triple=_host_triple()) if _serves(target, here) else target
-    normalized = _normalized(triple)
+    for_llvm = normalized(triple)
     if architecture not in _BASIC_TARGETS:
         raise OptionError(f"the triple {triple!r} is not for x86-64, AArch64 or Armv7")
     if not _serves(target, architecture):
         raise OptionError(f"target {target.name!r} needs a triple like {target.triple}, not {triple!r}")
-    return replace(target, triple=normalized)
+    return replace(target, triple=for_llvm)
 
 
 def cross_targets(names: Sequence[str], triple: str | None) -> list[Target]:
@@ -123,13 +93,13 @@ def cross_targets(names: Sequence[str], triple: str | None) -> list[Target]:
         return [cross_target(None, triple)]
     ordered = [name for name in TARGETS if name in wanted]
     fastest = cross_target(ordered[-1], triple)
-    if others := [name for name in ordered if not _serves(TARGETS[name], _architecture(fastest.triple))]:
+    if others := [name for name in ordered if not _serves(TARGETS[name], architecture_of(fastest.triple))]:
         raise OptionError(f"targets {others[0]!r} and {fastest.name!r} are for different architectures")
     return [replace(TARGETS[name], triple=fastest.triple) for name in ordered]
 
 
 def basic_target(triple: str) -> Target:
     """One whose code runs on every CPU that any target of this triple does."""
-    if _architecture(triple) == "x86_64":
+    if architecture_of(triple) == "x86_64":
         return X86("generic", triple)  # the portable target's spin loops don't pause, and so give up the CPU too soon
-    return replace(TARGETS[_BASIC_TARGETS[_architecture(triple)]], triple=triple)
+    return replace(TARGETS[_BASIC_TARGETS[architecture_of(triple)]], triple=triple)

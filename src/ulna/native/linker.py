@@ -16,6 +16,7 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from ulna.errors import UnsupportedError
+from ulna.memory import aligned
 from ulna.native import elf
 from ulna.native.system import SYSTEM
 
@@ -77,10 +78,6 @@ def _find_in_process(name: str) -> int:
     return address
 
 
-def _round_up(offset: int, alignment: int) -> int:
-    return offset + -offset % alignment
-
-
 class PlacedObject:
     """An object file, with an offset in the image for each section that is loaded and for its stubs."""
 
@@ -89,9 +86,9 @@ class PlacedObject:
         self._offsets: dict[int, int] = {}
         for number, section in enumerate(self._file.sections):
             if section.is_loaded:
-                self._offsets[number] = _round_up(start, max(section.alignment, _CACHE_LINE))
+                self._offsets[number] = aligned(start, max(section.alignment, _CACHE_LINE))
                 start = self._offsets[number] + section.size
-        self._stubs = _round_up(start, _STUB.size)
+        self._stubs = aligned(start, _STUB.size)
         self.end = self._stubs + _STUB.size * len(self._file.symbols)
 
     def link(self, image: bytearray, base: int, imports: Mapping[str, int] | None = None) -> dict[str, int]:

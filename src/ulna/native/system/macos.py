@@ -14,6 +14,7 @@ from bisect import insort
 from functools import cached_property, partial
 
 from ulna.errors import UnsupportedError
+from ulna.memory import aligned
 from ulna.native.system.interface import NO_MEMORY, NOT_EXECUTABLE, CodeMemory
 from ulna.native.system.posix import Posix
 
@@ -36,7 +37,7 @@ class _Region:
 
     def take(self, size: int) -> "_Part":
         """The first gap that is large enough, in whole pages."""
-        size += -size % mmap.PAGESIZE
+        size = aligned(size, mmap.PAGESIZE)
         self._taken = [(first, end, part) for first, end, part in self._taken if part()]
         address = self._start
         for first, end, _ in self._taken:

@@ -18,11 +18,12 @@ from ulna.backends.contract import Options
 from ulna.backends.cpu.aot.entry_points import EntryPoint
 from ulna.backends.cpu.aot.module import ObjectModule, Word
 from ulna.backends.cpu.aot.recipes import PackedMatrix, PairedMatrix, Recipe, RegularTable
-from ulna.backends.cpu.aot.storage import Blob, aligned
+from ulna.backends.cpu.aot.storage import Blob
 from ulna.backends.cpu.matmul.packing import PackedLayout
 from ulna.backends.cpu.plan import CompiledPlan
 from ulna.ir import INT32, Array
 from ulna.jit.targets import Target
+from ulna.memory import aligned
 from ulna.native.features import SupportCheck
 from ulna.native.governor import GOVERNED_NANOSECONDS
 

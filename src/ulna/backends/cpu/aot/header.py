@@ -1,5 +1,6 @@
 """The C header that goes with an object."""
 
+import string
 from collections.abc import Iterator, Sequence
 
 from ulna.backends.cpu.aot.entry_points import EntryPoint
@@ -7,6 +8,8 @@ from ulna.codegen.formulas import Fault
 from ulna.descriptor import NO_SUCH_SIGNATURE
 from ulna.ir import DType, Value
 from ulna.jit.targets import Target
+
+_PLAIN = f"{string.ascii_letters}{string.digits}_:./- ".encode()
 
 _TEMPLATE = """\
 /* Written by `ulna compile` for target {target} ({triple}). Link with the object of the same name, and libm. */
@@ -66,10 +69,8 @@ int {name}_run_signature(int signature, const void *const *inputs, void *const *
 
 def _string(text: str) -> str:
     """A C string literal in which nothing can end a comment, start a trigraph or escape."""
-    plain = {*b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_:./- "}
-    return (
-        '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode(errors="replace")) + '"'
-    )
+    characters = (chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in text.encode(errors="replace"))
+    return f'"{"".join(characters)}"'
 
 
 def _c_type(dtype: DType) -> str:

@@ -12,10 +12,12 @@ from ulna import descriptor
 from ulna.backends.contract import Options
 from ulna.backends.cpu.aot import threads
 from ulna.backends.cpu.aot.delegate import Delegate
-from ulna.backends.cpu.aot.entry_points import EntryPoint, Sizes, Workspace
+from ulna.backends.cpu.aot.entry_points import EntryPoint
 from ulna.backends.cpu.aot.fleet import Fleet, PlanWord, Threading, Variant
 from ulna.backends.cpu.aot.linking import linker_for
 from ulna.backends.cpu.aot.module import EXPLAIN, INIT, RUN, ObjectModule, Word, element, in_field_order
+from ulna.backends.cpu.aot.storage import Sizes
+from ulna.backends.cpu.aot.workspace import Workspace
 from ulna.codegen.formulas import Fault
 from ulna.ir import Value
 from ulna.jit.language import Function

@@ -16,25 +16,26 @@ from ulna.errors import UnsupportedError
 from ulna.jit.targets import Target
 from ulna.native.system import SYSTEM
 from ulna.native.system.calls import KERNEL32_FUNCTIONS
+from ulna.native.triples import architecture_of
 
 _OUTPUT = "library.out"
 
 
 class Linker(ABC):
-    """LLVM's or Zig's, which link for any target, or else one on the path."""
+    """Zig's if it is installed, since it links for any target, or else the first of `_programs` on the path."""
 
     FILE_NAME: str
     ZIG_COMMAND: str
 
     def __init__(self, target: Target) -> None:
-        self._target, self._architecture = target, target.triple.partition("-")[0].replace("arm64", "aarch64")
-        self._has_zig, names = bool(find_spec("ziglang")), self._programs()
+        self._target, self._architecture = target, architecture_of(target.triple)
+        self._has_zig = bool(find_spec("ziglang"))
         if self._has_zig:
             self._command = [sys.executable, "-P", "-m", "ziglang", self.ZIG_COMMAND]
-        elif found := next(filter(None, map(shutil.which, names)), None):
+        elif found := next(filter(None, map(shutil.which, self._programs())), None):
             self._command = [found]
         else:
-            choices = " or ".join(["Ulna's `link` extra", *names])
+            choices = " or ".join(["Ulna's `link` extra", *self._programs()])
             raise UnsupportedError(f"a library needs a linker: install {choices}")
 
     @abstractmethod

@@ -46,11 +46,6 @@ class ObjectModule(Module):
         self._literals: dict[bytes, str] = {}
         self._routines: dict[Routine, str] = {}
 
-    def private_function(self, name: str) -> Function:
-        function = self.function(name)
-        function.exported = False
-        return function
-
     def routine(self, routine: Routine) -> str:
         """The symbol of a routine, which is emitted on first use."""
         if routine not in self._routines:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 
 from ulna.backends.contract import Options
-from ulna.backends.cpu.aot.entry_points import EntryPoint, Sizes, Workspace
+from ulna.backends.cpu.aot.entry_points import EntryPoint
 from ulna.backends.cpu.aot.header import header
 from ulna.backends.cpu.aot.module import ObjectModule
-from ulna.backends.cpu.aot.storage import Blob
+from ulna.backends.cpu.aot.storage import Blob, Sizes
+from ulna.backends.cpu.aot.workspace import Workspace
 from ulna.backends.cpu.plan import CompiledPlan
 from ulna.descriptor import NO_SUCH_SIGNATURE
 from ulna.errors import OptionError

@@ -10,13 +10,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ulna.backends.cpu.aot.storage import aligned
 from ulna.backends.cpu.matmul.byte_pairs import LANE_LIMIT, copy_share
 from ulna.backends.cpu.matmul.packing import PackedLayout, pack
 from ulna.backends.cpu.matmul.tables import block_channels
 from ulna.ir import Array, DType
 from ulna.jit.language import Function, Module
 from ulna.jit.values import I8, I16, I32, U16, U32, Pointer, Vec
+from ulna.memory import aligned
 from ulna.native.loader import Routine
 from ulna.records import record
 

@@ -1,11 +1,20 @@
-"""Constants, as a file stores them."""
+"""Constants as a file stores them, and the room that a compiled model takes."""
+
+from typing import NamedTuple
 
 from ulna.ir import Array
-from ulna.memory import ALIGNMENT
+from ulna.memory import aligned
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+class Sizes(NamedTuple):
+    """In bytes. The first two make up the file."""
+
+    code: int
+    weights: int
+    """With the tables that are derived from them and from the shapes."""
+    workspace: int
+    unpacked: int = 0
+    """The most memory that a fleet's weights take, once they are laid out for one of its targets."""
 
 
 class Blob:

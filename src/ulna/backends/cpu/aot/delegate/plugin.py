@@ -1,41 +1,31 @@
 """The functions that TFLite calls.
 
 An interpreter offers the delegate each of its subgraphs in turn, the main one first. The delegate replaces all nodes
-of an entry point's subgraph with one, which runs a signature of the library. An interpreter's nodes share a
-*session*: the workspace with its state, and the threads.
+of an entry point's subgraph with one, which runs a signature of the library.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from ulna.backends.cpu.aot import threads
-from ulna.backends.cpu.aot.delegate import abi
+from ulna.backends.cpu.aot.delegate import abi, sessions
 from ulna.backends.cpu.aot.delegate.identity import Identity, anchors
+from ulna.backends.cpu.aot.delegate.messages import Messages
 from ulna.backends.cpu.aot.delegate.subgraphs import Subgraph, entry_subgraphs
-from ulna.backends.cpu.aot.entry_points import EntryPoint, Workspace
-from ulna.backends.cpu.aot.module import EXPLAIN, INIT, RUN, ObjectModule, Word, copy_bytes, element
-from ulna.backends.cpu.aot.storage import aligned
+from ulna.backends.cpu.aot.entry_points import EntryPoint
+from ulna.backends.cpu.aot.module import EXPLAIN, RUN, ObjectModule, Word, copy_bytes, element
+from ulna.backends.cpu.aot.workspace import Workspace
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite import schema
 from ulna.ir import Shape, shape_text
 from ulna.jit.language import Function
 from ulna.jit.values import I32, I64, Pointer, Vec
-from ulna.memory import ALIGNMENT
-from ulna.native.system.calls import system_calls
+from ulna.memory import aligned
 
 _CREATE, _DESTROY = "tflite_plugin_create_delegate", "tflite_plugin_destroy_delegate"
-_RELEASE, _JOIN, _LEAVE = "session.release", "session.join", "session.leave"
 
 _THREAD_OPTIONS = ("number-of-threads", "num_threads")
 """Arm NN's name and TFLite's."""
-_STANDARD_ERROR = 2
-
-# After TFLite's own part of a delegate: the latest interpreter's session, and the option for threads or 0.
-_SESSION, _ASKED_THREADS = abi.Delegate.SIZE, abi.Delegate.SIZE + 8
-_DELEGATE_BYTES = abi.Delegate.SIZE + 16
-# A session. After the workspace comes room for the outputs that the interpreter doesn't want.
-_USERS, _THREADS, _THREAD_COUNT, _FIXED_THREAD_COUNT, _WORKSPACE = 0, 8, 16, 20, ALIGNMENT
 
 
 def _int_array(shape: Shape) -> bytes:
@@ -56,7 +46,8 @@ class Delegate:
         if module.pointer_bytes != 8:
             raise UnsupportedError("a delegate needs a 64-bit target: on Armv7, TFLite's ABI varies with its version")
         model = schema.Model.root(file)
-        self._module, self._name, self._entry_points, self._layout = module, name, entry_points, layout
+        self._module, self._entry_points, self._layout = module, entry_points, layout
+        self._messages = Messages(module, name)
         self._subgraphs, self._anchors = entry_subgraphs(model, entry_points), anchors(file, model)
         for subgraph in self._subgraphs:
             if self._anchors[subgraph.number] is None:
@@ -67,37 +58,15 @@ class Delegate:
 
     def emit(self) -> list[str]:
         """The result is the symbols to export."""
-        self._emit_sessions()
+        sessions.emit_functions(self._module)
         self._emit_create(self._emit_offer())
         function = self._module.function(_DESTROY)
         (delegate,) = function.pointers(1)
         with function.when(~delegate.is_null()):
-            function.run(_RELEASE, [(delegate + _SESSION).load_pointer()])
+            sessions.release_latest(function, delegate)
             function.run("free", [delegate])
         function.leave()
         return [_CREATE, _DESTROY]
-
-    # Messages
-
-    def _text(self, function: Function, text: str) -> Pointer:
-        return function.symbol(self._module.string(text))
-
-    def _fail(self, function: Function, context: Pointer, problem: str | Pointer) -> None:
-        pattern = self._text(function, f"lib{self._name.replace('%', '%%')}.so: %s")
-        text = self._text(function, problem) if isinstance(problem, str) else problem
-        abi.report_error(function, context, pattern, text)
-        function.leave(function.constant(abi.ERROR, I32))
-
-    def _decline(self, function: Function, context: Pointer, reason: str | Pointer) -> None:
-        """Take no nodes, so that the interpreter runs them itself. Python's shows a report only after a failure."""
-        pattern = self._text(function, f"lib{self._name.replace('%', '%%')}.so leaves the model to TFLite: %s\n")
-        text = self._text(function, reason) if isinstance(reason, str) else reason
-        if "android" in function.target.triple:
-            abi.report_error(function, context, pattern, text)
-        else:
-            self._module.declarations["dprintf"] = "declare i32 @dprintf(i32, ptr, ...)"
-            function.emit(f"call i32 (i32, ptr, ...) @dprintf(i32 {_STANDARD_ERROR}, {pattern}, {text})")
-        function.leave(function.constant(abi.OK, I32))
 
     # The delegate
 
@@ -106,7 +75,7 @@ class Delegate:
         function = self._module.function(_CREATE)
         keys, values = function.pointers(2)
         count, _ = function.parameter(I64), function.pointers(1)
-        delegate = function.call_for_pointer("calloc", [function.index(1), function.index(_DELEGATE_BYTES)])
+        delegate = function.call_for_pointer("calloc", [function.index(1), function.index(sessions.DELEGATE_BYTES)])
         with function.when(delegate.is_null()):
             function.leave(delegate)
         (delegate + abi.Delegate.PREPARE).store(function.symbol(offer))
@@ -116,8 +85,9 @@ class Delegate:
         with function.when(count > 0), function.loop(count) as option:
             key, value = (element(function, texts, option).load_pointer() for texts in (keys, values))
             for name in _THREAD_OPTIONS:
-                with function.when(function.call("strcmp", [key, self._text(function, name)], I32).equals(0)):
-                    (delegate + _ASKED_THREADS).store(function.call("atoi", [value], I32))
+                known = function.symbol(self._module.string(name))
+                with function.when(function.call("strcmp", [key, known], I32).equals(0)):
+                    (delegate + sessions.ASKED_THREADS).store(function.call("atoi", [value], I32))
         function.leave(delegate)
 
     def _emit_offer(self) -> str:
@@ -131,7 +101,7 @@ class Delegate:
                     if index in taken:
                         self._take_over(function, context, delegate, taken[index])
                     function.leave(function.constant(abi.OK, I32))
-        self._decline(function, context, "it is not the file that this library was compiled from")
+        self._messages.decline(function, context, "it is not the file that this library was compiled from")
         return function.name
 
     def _take_over(self, function: Function, context: Pointer, delegate: Pointer, subgraph: Subgraph) -> None:
@@ -142,66 +112,19 @@ class Delegate:
         with function.when(is_whole.get()), function.loop(subgraph.operators) as place:
             is_whole.set(is_whole.get() & ((nodes + 4 + place * 4).load(I32) < subgraph.operators))
         with function.when(~is_whole.get()):
-            self._fail(function, context, "another delegate has taken part of the model; apply this one first")
+            self._messages.fail(function, context, "another delegate has taken part of the model; apply this one first")
 
         starts_interpreter = subgraph is self._subgraphs[0]
-        with function.when((delegate + _SESSION).load_pointer().is_null() | starts_interpreter):
-            self._start_session(function, context, delegate)
+        with function.when((delegate + sessions.LATEST).load_pointer().is_null() | starts_interpreter):
+            unwanted = max(self._unwanted_offsets(each)[-1] for each in self._subgraphs)
+            sessions.start(function, context, delegate, self._layout.size + unwanted, self._messages)
         registration = function.symbol(self._registration(subgraph))
         function.leave(abi.replace_nodes(function, context, registration, nodes, delegate))
-
-    # Sessions
-
-    def _start_session(self, function: Function, context: Pointer, delegate: Pointer) -> None:
-        unwanted = max(self._unwanted_offsets(subgraph)[-1] for subgraph in self._subgraphs)
-        session = system_calls(function).allocate(_WORKSPACE + self._layout.size + unwanted, ALIGNMENT)
-        with function.when(session.is_null()):
-            self._fail(function, context, "there is not enough memory")
-        status = function.call(INIT, [session + _WORKSPACE], I32)
-        with function.when(status > 0):
-            system_calls(function).free(session)
-            self._decline(function, context, function.call_for_pointer(EXPLAIN, [status]))
-        (session + _USERS).store(function.constant(1, I64))
-        (session + _THREADS).store(function.null)
-        (session + _THREAD_COUNT).store(function.constant(1, I32))
-        (session + _FIXED_THREAD_COUNT).store((delegate + _ASKED_THREADS).load(I32))
-        function.run(_RELEASE, [(delegate + _SESSION).load_pointer()])
-        (delegate + _SESSION).store(session)
-
-    def _emit_sessions(self) -> None:
-        """A session lasts while a node or the delegate refers to it."""
-        function = self._module.private_function(_RELEASE)
-        (session,), one = function.pointers(1), function.constant(1, I64)
-        with function.when(~session.is_null()), function.when((session + _USERS).atomic_update("sub", one).equals(1)):
-            function.run(threads.STOP, [(session + _THREADS).load_pointer()])
-            system_calls(function).free(session)
-        function.leave()
-
-        function = self._module.private_function(_JOIN)  # a node's `init`, whose parameters start with the delegate
-        _, parameters = function.pointers(2)
-        session = (parameters.load_pointer() + _SESSION).load_pointer()
-        (session + _USERS).atomic_update("add", function.constant(1, I64))
-        function.leave(session)
-
-        function = self._module.private_function(_LEAVE)  # a node's `free`
-        _, session = function.pointers(2)
-        function.run(_RELEASE, [session])
-        function.leave()
-
-    def _threads(self, function: Function, context: Pointer, session: Pointer) -> Pointer:
-        """As many as the option asks for, or else as the interpreter now has."""
-        fixed = (session + _FIXED_THREAD_COUNT).load(I32)
-        wanted = (fixed > 0).select(fixed, (context + abi.Context.RECOMMENDED_NUM_THREADS).load(I32).at_least(1))
-        with function.when(~wanted.equals((session + _THREAD_COUNT).load(I32))):
-            function.run(threads.STOP, [(session + _THREADS).load_pointer()])
-            (session + _THREADS).store(function.call_for_pointer(threads.START, [wanted]))
-            (session + _THREAD_COUNT).store(wanted)
-        return (session + _THREADS).load_pointer()
 
     # Nodes
 
     def _registration(self, subgraph: Subgraph) -> str:
-        functions = [_JOIN, _LEAVE, self._emit_prepare(subgraph), self._emit_invoke(subgraph)]
+        functions = [sessions.JOIN, sessions.LEAVE, self._emit_prepare(subgraph), self._emit_invoke(subgraph)]
         words: list[Word] = [*functions, 0, abi.BUILTIN_DELEGATE, self._module.string("Ulna"), 1]
         return self._module.words([*words, *[0] * (abi.REGISTRATION_WORDS - len(words))])
 
@@ -221,7 +144,7 @@ class Delegate:
         for tensor, (name, value) in zip(subgraph.inputs, entry_point.inputs, strict=True):
             with function.when(~self._has_shape(function, abi.tensor(context, tensor), value.shape)):
                 problem = f"input {name!r} must have shape {shape_text(value.shape)}; for another, compile with --shape"
-                self._fail(function, context, problem)
+                self._messages.fail(function, context, problem)
             sizes[tensor] = value.type.nbytes
         for output, (_name, value) in zip(subgraph.outputs, entry_point.outputs, strict=True):
             if output is not None:
@@ -229,7 +152,7 @@ class Delegate:
                 sizes[output] = value.type.nbytes
         for tensor, size in sizes.items():  # 4-bit tensors, say, are packed in TFLite and not here
             with function.when(~(abi.tensor(context, tensor) + abi.Tensor.BYTES).load(I64).equals(size)):
-                self._fail(function, context, f"tensor {tensor} is not stored as the library stores it")
+                self._messages.fail(function, context, f"tensor {tensor} is not stored as the library stores it")
         function.leave(function.constant(abi.OK, I32))
         return function.name
 
@@ -251,7 +174,7 @@ class Delegate:
         function = self._module.private_function(f"node.invoke.{subgraph.number}")
         context, node = function.pointers(2)
         session = (node + abi.Node.USER_DATA).load_pointer()
-        workspace, first_values = session + _WORKSPACE, self._entry_points[subgraph.signature].state
+        workspace, first_values = session + sessions.WORKSPACE, self._entry_points[subgraph.signature].state
 
         addresses = [_data(context, tensor) for tensor in subgraph.inputs]
         for output, offset in zip(subgraph.outputs, self._unwanted_offsets(subgraph), strict=False):
@@ -267,10 +190,10 @@ class Delegate:
         ]
         for theirs, ours, size in variables:
             copy_bytes(function, ours, theirs, size)
-        pool = self._threads(function, context, session)
+        pool = sessions.threads_for_run(function, context, session)
         status = function.call(RUN, [function.index(subgraph.signature), inputs, outputs, workspace, pool], I32)
         with function.when(status > 0):
-            self._fail(function, context, function.call_for_pointer(EXPLAIN, [status]))
+            self._messages.fail(function, context, function.call_for_pointer(EXPLAIN, [status]))
         for theirs, ours, size in variables:
             copy_bytes(function, theirs, ours, size)
         function.leave(function.constant(abi.OK, I32))
