@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 OWNERS = """
 import onnxruntime, tflite_runtime.interpreter
 from ai_edge_litert import interpreter
@@ -43,9 +45,14 @@ def test_a_module_runs_and_the_systems_own_sitecustomize_does_too(tmp_path):
     assert printed("-m", "ulna.cli", "exec", "-m", "app", env=os.environ | {"PYTHONPATH": path}) == ["own", "False"]
 
 
-def test_options_that_would_skip_the_drop_ins_are_refused():
-    done = python("-m", "ulna.cli", "exec", "-uI", "-c", "pass")
+@pytest.mark.parametrize("flags", [["-uI"], ["-W", "ignore", "-E"], ["-uX", "dev", "-S"], ["-Wignore", "-I"]])
+def test_options_that_would_skip_the_drop_ins_are_refused(flags):
+    done = python("-m", "ulna.cli", "exec", *flags, "-c", "pass")
     assert done.returncode and "install()" in done.stderr
+
+
+def test_letters_in_an_options_value_are_not_flags():
+    assert printed("-m", "ulna.cli", "exec", "-uWignore::ImportWarning", "-ucprint('SEI')", "-E") == ["SEI"]
 
 
 def test_the_real_engines_serve_until_install_and_their_tools_after_it():

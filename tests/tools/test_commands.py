@@ -124,6 +124,9 @@ def test_a_name_stays_text_in_the_terminal(awkward):
         (["compile", INT8, "-o", "my-model"], "prefix of C names"),
         (["compile", INT8, "-o", "m", "--target", "z80"], "z80"),
         (["compare", INT8, "-b", "CpuAcc,z80"], "z80"),
+        (["compare", INT8, "-b", "fp16,int8"], "names fp16 and int8"),
+        (["compare", INT8, "-a", "CpuRef,avx2"], "but not CpuAcc"),
+        (["run", INT8, SEVEN, SEVEN, "-o", "y.npz"], "saves one run"),
         (["eval", INT8, "."], "a folder for each class"),
     ],
 )
@@ -148,3 +151,7 @@ def test_help_lists_the_values_of_options(command):
     text = "".join(output_of(main, command, "--help").split())
     values = {"--backends": "GpuAcc", "--target": "neon-i8mm", "--reference": "avx512-vnni", "--precision": "bf16"}
     assert "{" not in text and all(value in text for option, value in values.items() if option in text)
+
+
+def test_the_list_of_commands_cuts_no_description_short():
+    assert "..." not in output_of(main, "--help").partition("Commands:")[2]

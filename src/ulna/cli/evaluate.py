@@ -13,23 +13,30 @@ _WORST_SHOWN = 5
 @click.command("eval")
 @options.model
 @click.argument("folder", type=click.Path(exists=True, file_okay=False))
-@click.option("--truth", type=FILE, help="Lines such as 'cat1.jpg,cat'. Default: a folder for each class.")
+@click.option("--truth", type=FILE, help="A file that lists the pictures and their classes, as in 'cat1.jpg,cat'.")
 @options.labels
-@click.option("--top", type=numbers(int, "1,5"), default="1,5", show_default=True, help="The values of k.")
-@click.option("--first-class", type=int, help="The model's output for the class numbered 0.")
-@click.option("--workers", type=click.IntRange(1, 1024), help="How many pictures are decoded at once.")
-@click.option("--ray", is_flag=True, help="Run on Ray Data: at RAY_ADDRESS, or on a private local cluster.")
+@click.option("--top", type=numbers(int, "1,5"), default="1,5", help="The values of k. Default: 1,5.")
+@click.option(
+    "--first-class", type=int, metavar="N", help="If classes are given by number, the model's output for class 0."
+)
+@click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="How many pictures to decode at once.")
+@click.option("--ray", is_flag=True, help="Run on Ray Data, on the cluster at RAY_ADDRESS or a private one.")
 @options.pictures
 @options.loading
 @options.as_json
 def evaluate(path: str, folder: str, **given: Any) -> None:
-    """Measure top-k accuracy on a folder of pictures."""
+    """Measure a classifier's top-k accuracy on pictures.
+
+    FOLDER has a subfolder for each class, unless --truth lists the pictures in it.
+    """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     from ulna import tools
 
-    model = options.load(path, {**given, "threads": given["threads"] or (1 if given["ray"] else None)})
+    if given["ray"] and not given["threads"]:
+        given["threads"] = 1  # Ray already runs a worker on each CPU
+    model = options.load_main(path, given)
     console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Classifying", total=None)

@@ -28,12 +28,14 @@ def _quantization(tensor: TensorReport) -> str:
     return f"scale {tensor.scales[0]:.6g}, zero point {tensor.zero_points[0]}" if tensor.scales else ""
 
 
-def _home(layer: LayerReport, planned: bool) -> str:
-    if not planned:
-        return "?"
-    return "; ".join(
-        [", ".join(layer.backends) or "–", *(f"not {name}: {why}" for name, why in layer.refusals.items())]
-    )
+def _placement(layer: LayerReport) -> str:
+    backends = ", ".join(layer.backends) or "–"
+    refusals = [f"not {backend}: {reason}" for backend, reason in layer.refusals.items()]
+    return "; ".join([backends, *refusals])
+
+
+def _metadata(key: str, value: object) -> str:
+    return f"{len(value)} {key}" if isinstance(value, list) else f"{key} {shortened(str(value))}"
 
 
 @click.command()
@@ -41,33 +43,30 @@ def _home(layer: LayerReport, planned: bool) -> str:
 @options.loading
 @options.as_json
 def inspect(path: str, **given: Any) -> None:
-    """Show tensors, layers, memory and where layers run."""
+    """Show a model's tensors, layers, memory and backends."""
     from ulna import tools
     from ulna.tools.units import amount, size
 
-    report = tools.inspect(options.load(path, given))
+    report = tools.inspect(options.load_main(path, given))
     if given["as_json"]:
         print_json(report)
         return
     edges = [("input", x) for x in report.inputs] + [("output", y) for y in report.outputs]
     table(["Tensor", "Name", "Type", "Quantization"], ([role, x.name, _type(x), _quantization(x)] for role, x in edges))
     say()
-    planned = bool(report.memory)
+    is_planned = bool(report.memory)
     rows = (
         [
             shortened(layer.name),
             layer.kind,
             _type(layer.output),
             amount(layer.macs) if layer.macs else "",
-            _home(layer, planned),
+            _placement(layer) if is_planned else "?",
         ]
         for layer in report.layers
     )
     table(["Layer", "Operator", "Output", ">MACs", "Runs on"], rows)
     say()
-    metadata = (
-        f"{len(v)} {k}" if isinstance(v, list) else f"{k} {shortened(str(v))}" for k, v in report.metadata.items()
-    )
     facts = {
         "Format": report.format,
         "Operators": ", ".join(f"{count} {kind}" for kind, count in report.operators.items()),
@@ -75,7 +74,7 @@ def inspect(path: str, **given: Any) -> None:
         "Memory": ", ".join(f"{part} {size(count)}" for part, count in report.memory.items() if count),
         "Backends": devices(report.backends),
         "Signatures": ", ".join(report.signatures),
-        "Metadata": ", ".join(metadata),
+        "Metadata": ", ".join(_metadata(key, value) for key, value in report.metadata.items()),
         "Incomplete": report.note,
     }
     for title, text in facts.items():

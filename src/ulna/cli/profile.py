@@ -16,15 +16,20 @@ if TYPE_CHECKING:
     from ulna.tools.measurements import Measurements, StepGroup, StepReport
 
 _NEW_FILE = click.Path(dir_okay=False)
-_WIDEST_NAME = 48
 _FIGURES = [">Time", ">Share", ">MACs", ">GMAC/s", ">Of peak"]
 
 
 def _figures(part: StepGroup | StepReport) -> list[str]:
     from ulna.tools.units import amount, duration
 
-    work = [amount(part.macs), f"{part.macs / part.seconds / 1e9:.1f}"] if part.macs and part.seconds else ["", ""]
-    return [duration(part.seconds), f"{part.share:.1%}", *work, f"{part.peak_share:.0%}" if part.peak_share else ""]
+    has_rate = part.macs and part.seconds
+    return [
+        duration(part.seconds),
+        f"{part.share:.1%}",
+        amount(part.macs) if has_rate else "",
+        f"{part.macs / part.seconds / 1e9:.1f}" if has_rate else "",
+        f"{part.peak_share:.0%}" if part.peak_share else "",
+    ]
 
 
 def _show(report: Measurements, each_step: bool) -> None:
@@ -36,7 +41,7 @@ def _show(report: Measurements, each_step: bool) -> None:
     counts = Counter(layer.kind for layer in layers)
     table(["Operator", ">Layers", *_FIGURES], ([x.kind, counts[x.kind], *_figures(x)] for x in report.by_kind()))
     say()
-    names, rows = short_names((layer.name for layer in layers), _WIDEST_NAME), []
+    names, rows = short_names(layer.name for layer in layers), []
     for layer in layers:
         fused = f" +{len(layer.layers) - 1}" if len(layer.layers) > 1 else ""
         how = ", ".join(layer.backends), ", ".join(layer.kernels)
@@ -55,22 +60,27 @@ def _show(report: Measurements, each_step: bool) -> None:
 @click.command()
 @options.model
 @options.inputs
-@click.option("--runs", type=click.IntRange(1, 100_000), help="Default: as many as fit in half a second.")
-@click.option("--steps", is_flag=True, help="List each layer's steps under it.")
-@click.option("--html", type=_NEW_FILE, help="Write a page with the graph, a timeline and the memory plan.")
-@click.option("--trace", type=_NEW_FILE, help="Write a Chrome trace, for Perfetto.")
+@click.option(
+    "--runs",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="How many runs to time. Default: those that fit in half a second, up to 200.",
+)
+@click.option("--steps", is_flag=True, help="List each layer's kernel calls under it.")
+@click.option("--html", type=_NEW_FILE, help="Write a web page with the graph, a timeline and the memory plan.")
+@click.option("--trace", type=_NEW_FILE, help="Write a Chrome trace, which Perfetto can open.")
 @options.reading
 @options.loading
 @options.as_json
 def profile(path: str, files: list[str], runs: int | None, html: str | None, trace: str | None, **given: Any) -> None:
-    """Time each layer of a run against the machine's peak."""
+    """Time each layer of a model."""
     from ulna.tools import profiling
     from ulna.tools.files import refuse_overwrite, write_file
 
     inputs = options.input_files(files)
     for destination in filter(None, (html, trace)):
-        refuse_overwrite(destination, path, *(inputs.values() if isinstance(inputs, dict) else inputs or ()))
-    model = options.load(path, given)
+        refuse_overwrite(destination, path, *options.paths_of(inputs))
+    model = options.load_main(path, given)
     recorded = profiling.timed_runs(model, inputs, runs, options.input_options(given))
     report = profiling.summarise(model, recorded)
     if html:

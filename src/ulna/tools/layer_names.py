@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+_WIDEST_IN_A_TABLE = 48
+
 
 def cut_at_start(text: str, width: int) -> str:
     return text if len(text) <= width else "…" + text[1 - width :]
@@ -15,7 +17,7 @@ def _forms(name: str, width: int) -> list[str]:
     return [cut_at_start(text, width) for text in ("/".join(scopes), *earlier)]
 
 
-def short_names(names: Iterable[str], width: int) -> dict[str, str]:
+def short_names(names: Iterable[str], width: int = _WIDEST_IN_A_TABLE) -> dict[str, str]:
     """Exporters' names are paths that start alike, so a long one loses its start.
 
     Names that also end alike, as in `…/batch_norm/FusedBatchNormV3`, lose scopes from the end until they differ.

@@ -11,7 +11,6 @@ from ulna.tools.page import figures
 from ulna.tools.page.markup import Markup, tag
 from ulna.tools.units import amount, duration, size
 
-_WIDEST_NAME = 48
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
@@ -53,7 +52,7 @@ def _kinds(report: Measurements, layers: Sequence[StepGroup]) -> Markup:
 
 
 def _layers(report: Measurements, layers: Sequence[StepGroup]) -> Markup:
-    names, leads = short_names((layer.name for layer in layers), _WIDEST_NAME), []
+    names, leads = short_names(layer.name for layer in layers), []
     for number, layer in enumerate(layers, 1):
         kernels = ", ".join(layer.kernels) + (f" ({', '.join(layer.backends)})" if len(report.backends) > 1 else "")
         steps = figures.step_times(report, layer)
