@@ -143,12 +143,13 @@ def shapes(_: Sequence[Path]) -> Iterator[str]:
     def wrong(shapes: Array) -> int:
         return sum(map(is_wrong, shapes.tolist()))
 
-    every = np.random.default_rng(0).permutation(list(itertools.product(range(1, 11), range(1, 101), range(1, 21))))
+    every = np.random.default_rng(0).permutation(list(itertools.product(range(1, 21), range(1, 101), range(1, 51))))
     with ThreadPoolExecutor(8) as pool:
-        errors, before = sum(pool.map(wrong, np.split(every[:8000], 8))), footprint()
-        errors += sum(pool.map(wrong, np.split(every[8000:], 8)))
-        growth = (footprint() - before)[0] / MIB
-        yield f"8 threads, {len(every):,} shapes: {errors} wrong, memory {growth:+.2f} MiB over the last 12,000"
+        errors = met = 0
+        for part in np.split(every, 5):
+            errors, met = errors + sum(pool.map(wrong, np.split(part, 8))), met + len(part)
+            memory, _, code = footprint()
+            yield f"8 threads, {met:,} shapes: {errors} wrong, {memory / MIB:.1f} MiB resident, {code} code mappings"
 
 
 @measurement

@@ -9,7 +9,7 @@ import pytest
 import ulna
 from tests.runtime import models
 from tests.support.free_shapes import EDGES, check_shapes, free_model, plans_of
-from tests.support.onnx_models import written
+from tests.support.onnx_models import floats, written
 from ulna.backends.ref import CpuRef
 from ulna.extents import deferred_int
 from ulna.memory import allocate
@@ -195,3 +195,36 @@ def test_a_custom_operator_needs_no_plan_for_each_shape():
         x = np.random.default_rng(shape).standard_normal(shape, np.float32)
         np.testing.assert_array_equal(loaded.run(x)[0], -np.maximum(np.concatenate([x, x]), 0))
     assert len(plans_of(loaded)) == 2
+
+
+POSITIONS = """g (int64[n] ids, float[p, 4] past) => (float[n, 4] y, float[t, 4] present) {
+    words = Gather(table, ids)
+    present = Concat <axis = 0> (past, words)
+    first = Shape <end = 1> (past)
+    end = Shape <end = 1> (present)
+    start = Squeeze(first)
+    stop = Squeeze(end)
+    places = Range(start, stop, one)
+    positions = Gather(table, places)
+    y = Add(words, positions)
+}"""
+
+
+def test_a_sentence_longer_than_the_table_of_positions_is_the_inputs_fault(backend):
+    loaded = ulna.load(written(POSITIONS, table=floats(8, 4), one=np.int64(1)).data, backends=[backend])
+    ids, past = np.zeros(9, np.int64), floats(0, 4)
+    for run in (loaded.run, loaded.run, loaded.profile, lambda *inputs: loaded.bind(*inputs).run()):
+        with pytest.raises(ulna.InputError, match=r"\[9\].*'positions'.*index 8 is out of range for an axis of 8"):
+            run(ids, past)
+    with pytest.raises(ulna.RunError) as raised:
+        loaded.run(ids[:8] + 8, past)
+    assert not isinstance(raised.value, ulna.InputError)
+
+
+def test_so_is_a_step_past_the_last_position(backend):
+    data = written(POSITIONS, table=floats(40, 4), one=np.int64(1)).data
+    loaded = ulna.load(data, backends=[backend], state={"past": "present"})
+    for _ in range(40):
+        loaded.run([3])
+    with pytest.raises(ulna.InputError, match=r"index 40 is out of range.*reset"):
+        loaded.run([3])

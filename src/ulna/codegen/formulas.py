@@ -11,6 +11,7 @@ from ulna.codegen import sines, transcendentals
 from ulna.codegen.scalar import S, Scalar
 from ulna.codegen.terms import Expression, Term
 from ulna.ir import FLOAT64, INT32, DType
+from ulna.ops.indexing import OUT_OF_RANGE
 
 
 class Fault(IntEnum):
@@ -24,7 +25,7 @@ class Fault(IntEnum):
     @property
     def problem(self) -> str:
         return {
-            Fault.INDEX: "an index is out of range",
+            Fault.INDEX: OUT_OF_RANGE,
             Fault.DIVISION: "integer division by zero",
             Fault.ITERATIONS: "the loop is still running",
             Fault.ENTROPY: "the system gave no seed for random numbers",

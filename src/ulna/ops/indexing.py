@@ -15,11 +15,13 @@ from ulna.ops.families import Opaque
 from ulna.ops.movement import Movement
 from ulna.records import record
 
+OUT_OF_RANGE = "an index is out of range"
+
 
 def _check_range(indices: Array, extents: int | Shape) -> None:
     limits = np.asarray(extents)
     if ((indices < -limits) | (indices >= limits)).any():
-        raise RunError("an index is out of range")
+        raise RunError(OUT_OF_RANGE)
 
 
 @record

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ulna.runtime.loading import load
     from ulna.runtime.model import Context, Model
+    from ulna.runtime.model_graph import ModelGraph
     from ulna.runtime.partition import LayerPlacement
-    from ulna.runtime.planner import ModelGraph
     from ulna.runtime.result import Result
     from ulna.runtime.signature import Binding, Signature
 
@@ -18,7 +18,7 @@ _MODULES = {
     "Context": "model",
     "LayerPlacement": "partition",
     "Model": "model",
-    "ModelGraph": "planner",
+    "ModelGraph": "model_graph",
     "Result": "result",
     "Signature": "signature",
     "load": "loading",

@@ -84,6 +84,17 @@ def input_array(item: Any, spec: TensorSpec) -> Array:
         return array.astype(spec.dtype, order="C")
 
 
+def bound_array(item: Any, spec: TensorSpec) -> Array:
+    """An array over the memory of `item`, which a plan can read as it is."""
+    array = view(item, spec)
+    if array.base is None and array is not item:
+        raise InputError(f"input {spec.name!r} can't be bound: a {type(item).__name__} shares no memory")
+    if input_array(array, spec) is not array:
+        raise InputError(f"input {spec.name!r} can't be bound: it must be contiguous, aligned {spec.dtype}")
+    check_shape(array.shape, spec)
+    return array
+
+
 def check_shape(shape: Shape, spec: TensorSpec, remedy: str = "resize it, or load the model with shapes=") -> None:
     if fits(shape, spec.shape):
         return

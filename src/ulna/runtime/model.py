@@ -34,10 +34,7 @@ class Context(Signature):
     def output_shapes(self, input_shapes: Sequence[Shape]) -> list[tuple[int | None, ...]]:
         """What inputs of these shapes give, from the plan that their runs will use. `None` depends on data."""
         self._check_open()
-        self._workspace.wait_for_turn()
-        with self._workspace.lock.held:
-            room = self._state.room(input_shapes)
-        plan, values = self._planner.first([*input_shapes, *room.shapes], room.capacity)
+        plan, values = self._state.next_stage(input_shapes)
         if plan.graph_break:
             return [(None,) * len(spec.shape) for spec in self.outputs]
         shapes = plan.result_shapes(values)[: len(self.outputs)]

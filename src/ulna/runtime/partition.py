@@ -44,7 +44,7 @@ class Partition:
 
     def __init__(self, graph: Graph, symbols: Symbols, engine: Engine, appending: Appending | None = None) -> None:
         """`appending` takes the place of `graph` if one backend runs all of it, with its caches growing in place."""
-        self._whole, self._symbols, self._candidates, self._lock = graph, symbols, engine.backends, engine.planning
+        self.graph, self._symbols, self._candidates, self._lock = graph, symbols, engine.backends, engine.planning
         self._refusals: dict[Node, dict[str, str]] = {node: {} for node in graph.nodes}
         growing = self._compile_growing(appending) if appending else None
         self.appending = appending if growing else None
@@ -88,7 +88,7 @@ class Partition:
         return GraphEvaluator(alone, self._symbols)(self._symbols.values).nodes[0]
 
     def _executable(self, part: Graph, backend: Backend) -> Executable:
-        symbols, own = self._symbols, part if part is self._whole else part.copy()
+        symbols, own = self._symbols, part if part is self.graph else part.copy()
         if symbols.values and isinstance(backend, FreeExtentBackend):
             return backend.compile_free(own, symbols)
         if not symbols.has_free:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from ulna.backends.contract import CompileFault, own_faults
@@ -16,10 +16,9 @@ from ulna.extents import Symbols, example
 from ulna.frontend import ImportedGraph, Key
 from ulna.frontend.driving import Tensors
 from ulna.ir import UNKNOWN, Array, Graph, Shape, TensorSpec, TensorType, Value, fits, shape_text
-from ulna.limits import MAX_RANK
 from ulna.ops import constant
 from ulna.passes import simplify
-from ulna.runtime import ports
+from ulna.runtime import ports, shape_faults
 from ulna.runtime.arguments import check_shape
 from ulna.runtime.engine import Engine, without_cycle_collection
 from ulna.runtime.free_extents import FreeExtents
@@ -33,19 +32,6 @@ from ulna.runtime.state.room import COPYING, LEAST_CAPACITY
 from ulna.runtime.tracing import Trace, TraceSpec, first_stage, next_stage
 
 log = logging.getLogger("ulna.runtime")
-
-
-@dataclass(frozen=True)
-class ModelGraph:
-    """A model at fixed shapes. Both graphs take `inputs` and then the state, and give `outputs` and then the state."""
-
-    imported: Graph
-    simplified: Graph
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    state: tuple[Value, ...]
-    """Constants: the state's first values."""
-    state_keys: tuple[Key, ...]
 
 
 class Planner:
@@ -166,7 +152,7 @@ class Planner:
     def prepare(self) -> None:
         """Build the plan for the stored shapes, where there are any."""
         try:
-            shapes = self._default_shapes()
+            shapes = self.default_shapes()
         except (InputError, OptionError):  # the first run's inputs may show what the stored shapes don't
             return
         if shapes is None:
@@ -193,9 +179,17 @@ class Planner:
         except ModelError as error:
             if not self._free:
                 raise
-            given = ", ".join(shape_text(shape) for shape in shapes[: len(self.inputs)])
-            remedy = ". They must fit the state that earlier runs left, which reset() clears" * self.has_free_state
-            raise InputError(f"the model doesn't work on inputs of shape {given}: {error}{remedy}") from None
+            raise InputError(self._misfit(shapes, str(error))) from None
+
+    def blame_shapes(self, stage: Stage, input_shapes: Sequence[Shape]) -> None:
+        """After a run of `stage` has stopped, raise an `InputError` if other shapes would have let it go on."""
+        if self._free and (problem := shape_faults.find(stage)):
+            raise shape_faults.ShapeFault(self._misfit(input_shapes, problem)) from None
+
+    def _misfit(self, shapes: Sequence[Shape], problem: str) -> str:
+        given = ", ".join(shape_text(shape) for shape in shapes[: len(self.inputs)])
+        remedy = ". They must fit the state that earlier runs left, which reset() clears" * self.has_free_state
+        return f"the model doesn't work on inputs of shape {given}: {problem}{remedy}"
 
     def first_values(self, shapes: Sequence[Shape], capacity: int) -> tuple[int, ...]:
         """Those of the first stage's symbols."""
@@ -240,31 +234,9 @@ class Planner:
             self._may_free_extents = False
             self._cache.clear()
 
-    def graph(self) -> ModelGraph:
-        self.engine.check_open()
-        if (shapes := self._default_shapes()) is None:
-            free = [f"{spec.name} {shape_text(spec.shape)}" for spec in self.inputs if None in spec.shape]
-            free += [f"{spec.name}, with no rank or type" for spec in self.inputs if not ports.is_declared(spec)]
-            raise OptionError(f"the model has free dimensions ({', '.join(free)}); pin them with shapes= or --shape")
-        trace = first_stage(self._trace_spec, self._arguments(shapes), unrolls_all=True)
-        if trace.graph_break:
-            layer = self.imported_graph.layers[min(trace.graph_break.layer, len(self.imported_graph.layers) - 1)]
-            problem = f"the model is not one fixed graph: shapes at layer {layer.name!r} depend on data"
-            raise UnsupportedError(problem + _advice_to_fix(self.inputs, trace))
-        graph = trace.graph
-        inputs = tuple(TensorSpec.of(spec.name, value) for spec, value in zip(self.inputs, graph.inputs, strict=False))
-        outputs = tuple(map(TensorSpec.of, self.result_type.names, graph.outputs))
-        return ModelGraph(graph, simplify(graph), inputs, outputs, self._fixed_state(graph), tuple(self.first_state))
-
-    def _fixed_state(self, graph: Graph) -> tuple[Value, ...]:
-        """The first values, if `graph` keeps their shapes."""
-        own, fed = tuple(self.imported_graph.state.values()), []
-        for back, each in enumerate(self.feedback, -len(own) - len(self.feedback)):
-            old, new = graph.inputs[back], graph.outputs[back]
-            if old.shape != new.shape:
-                raise UnsupportedError(f"the model is not one fixed graph: the state {each.spec.name!r} grows")
-            fed.append(constant(each.zeros(old.shape), quantization=old.quantization))
-        return (*fed, *own)
+    def unrolled_trace(self, shapes: Sequence[Shape]) -> Trace:
+        """The first stage for fixed shapes, with even long loops written out if that keeps the model one graph."""
+        return first_stage(self._trace_spec, self._arguments(shapes), unrolls_all=True)
 
     def close(self) -> None:
         for planner in self._variants.values():
@@ -274,7 +246,8 @@ class Planner:
         self.imported_graph = replace(self.imported_graph, layers=(), constants={})
         self._trace_spec = TraceSpec(self.imported_graph, ())
 
-    def _default_shapes(self) -> tuple[Shape, ...] | None:
+    def default_shapes(self) -> tuple[Shape, ...] | None:
+        """Those of the inputs and the state, if the file or `shapes=` gives them all."""
         shapes = [shape for port in self._ports if (shape := ports.default_shape(port)) is not None]
         if len(shapes) < len(self._ports):
             return None
@@ -371,21 +344,6 @@ class Planner:
 
     def _loosened(self, spec: TensorSpec) -> TensorSpec:
         return spec if self._as_declared else replace(spec, shape=(None,) * len(spec.shape))
-
-
-def _advice_to_fix(inputs: Sequence[TensorSpec], trace: Trace) -> str:
-    """Names the inputs that the trace stopped to learn of, and that are small enough to be settings."""
-    assert trace.graph_break
-    driven = trace.graph_break.driven
-    awaited = {*trace.graph.inputs, *trace.graph_break.elements, *(driven.operands if driven else ())}
-    arguments = zip(inputs, trace.arguments, strict=False)
-    names = [spec.name for spec, value in arguments if value in awaited and value.type.size <= MAX_RANK]
-    if not names:
-        return ""
-    return (
-        f". If input {' or '.join(map(repr, names))} only picks a branch or a size, "
-        f"compile with its value: --fix {names[0]}=VALUE, or fixed="
-    )
 
 
 @contextmanager

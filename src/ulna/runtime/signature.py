@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ulna import checks
 from ulna.backends.contract import CompileFault, Executable, MemoryUse, Shortcut, StepTiming
-from ulna.errors import Error, InputError, OptionError, RunError
+from ulna.errors import Error, OptionError, RunError
 from ulna.ir import Array, TensorSpec
+from ulna.ops.indexing import OUT_OF_RANGE
 from ulna.runtime import arguments
 from ulna.runtime.chain import deliver, total_use
+from ulna.runtime.model_graph import ModelGraph, model_graph
 from ulna.runtime.partition import LayerPlacement
 from ulna.runtime.plan import Plan, Stage
-from ulna.runtime.planner import ModelGraph, Planner
+from ulna.runtime.planner import Planner
 from ulna.runtime.ports import declared_like, inner_tensors, is_declared
 from ulna.runtime.result import Result
 from ulna.runtime.stages import StagedRun
@@ -36,10 +38,6 @@ def _no_shortcut(*inputs: object) -> None:
     return None
 
 
-def _out_of_memory(error: MemoryError) -> RunError:
-    return RunError(f"there is not enough memory for this run: {error}")
-
-
 class Signature:
     """A function from input arrays to output arrays. Any number of threads may run it at once."""
 
@@ -53,7 +51,6 @@ class Signature:
         self._shortcut: Callable[..., Any] = _no_shortcut
         """Runs the latest shape if the arguments are exactly what that takes."""
         self._is_declared = all(map(is_declared, planner.inputs))
-        self._has_variants = bool(planner.optional_inputs) or not self._is_declared
         self._variants: dict[Hashable, Signature] = {}
         """For each set of optional inputs that has been given, and each choice of undeclared ranks and types."""
         self._described = planner
@@ -75,11 +72,11 @@ class Signature:
     @property
     def graph(self) -> ModelGraph:
         """The core ops for the stored shapes, or for those of `shapes=`. It is traced anew on each access."""
-        return self._planner.graph()
+        return model_graph(self._planner)
 
     def graph_with(self, fixed: Mapping[str, Any]) -> ModelGraph:
         """As `graph`, with these values in place of the inputs of those names."""
-        return self._planner.fixing(fixed).graph()
+        return model_graph(self._planner.fixing(fixed))
 
     @property
     def placement(self) -> tuple[LayerPlacement, ...]:
@@ -103,16 +100,15 @@ class Signature:
                 result = self._shortcut(*inputs)
                 if result is not None:
                     return result
-            if self._has_variants and (other := self._variant_for(inputs)):
-                return other.run(*inputs, out=out)
-            ordered = arguments.in_order(inputs, self._planner.inputs)
-            if out is None:
-                result = None if ordered is inputs else self._shortcut(*ordered)
+            variant, ordered = self._variant_for(inputs)
+            if out is not None:
+                result = variant._shortcut(*ordered, *out) if variant._writes_directly(ordered, out) else None
             else:
-                result = self._shortcut(*ordered, *out) if self._writes_directly(ordered, out) else None
-            return self._run(self._arrays(ordered), self._buffers(out)) if result is None else result
-        except MemoryError as error:
-            raise _out_of_memory(error) from None
+                result = None if ordered is inputs and variant is self else variant._shortcut(*ordered)
+            return variant._run(variant._arrays(ordered), variant._buffers(out)) if result is None else result
+        except (MemoryError, RunError) as error:
+            self._explain(error, inputs)
+            raise
 
     def submit(
         self,
@@ -123,13 +119,12 @@ class Signature:
     ) -> Job:
         """Queue a run, on a copy of the inputs. `callback` is called with the future when that is done."""
         self._check_open()
-        if other := self._variant_for(inputs):
-            return other.submit(*inputs, priority=priority, out=out, callback=callback)
         checks.instance(callback, checks.Function | None, "callback", "a function")
-        arrays = [array.copy() for array in self._arrays(arguments.in_order(inputs, self.inputs))]
-        for array, spec in zip(arrays, self.inputs, strict=True):
+        variant, ordered = self._variant_for(inputs)
+        arrays = [array.copy() for array in variant._arrays(ordered)]
+        for array, spec in zip(arrays, variant.inputs, strict=True):
             arguments.check_shape(array.shape, spec)
-        job = self._workspace.queue.submit(partial(self.run, *arrays, out=self._buffers(out)), priority)
+        job = self._workspace.queue.submit(partial(variant.run, *arrays, out=variant._buffers(out)), priority)
         if callback:
             job.add_done_callback(callback)
         return job
@@ -138,46 +133,43 @@ class Signature:
         """Run `runs` times, with the very plan that `run` uses, and time each step."""
         from ulna.runtime.profiling import Profile, Run
 
-        if other := self._variant_for(inputs):
-            return other.profile(*inputs, runs=runs)
-        arrays, timed = self._arrays(arguments.in_order(inputs, self.inputs)), []
+        variant, ordered = self._variant_for(inputs)
+        arrays, timed = variant._arrays(ordered), []
         for _ in range(checks.whole(runs, "runs", 1)):
             steps: list[StepTiming] = []
             start = time.perf_counter()
-            result = self._run(arrays, None, steps)
+            try:
+                result = variant._run(arrays, None, steps)
+            except (MemoryError, RunError) as error:
+                variant._explain(error, arrays)
+                raise
             timed.append(Run(start, time.perf_counter(), steps))
         return Profile(tuple(self._planner.engine.phases), tuple(timed), result)
 
     def bind(self, *inputs: Any, out: Any = None) -> Binding:
         """Check buffers once, to run on whatever they hold later."""
-        if other := self._variant_for(inputs):
-            return other.bind(*inputs, out=out)
-        arrays = []
-        for item, spec in zip(arguments.in_order(inputs, self.inputs), self.inputs, strict=True):
-            array = arguments.view(item, spec)
-            if array.base is None and array is not item:
-                raise InputError(f"input {spec.name!r} can't be bound: a {type(item).__name__} shares no memory")
-            if arguments.input_array(array, spec) is not array:
-                raise InputError(f"input {spec.name!r} can't be bound: it must be contiguous, aligned {spec.dtype}")
-            arguments.check_shape(array.shape, spec)
-            arrays.append(array)
-        return Binding(self, arrays, self._buffers(out))
+        variant, ordered = self._variant_for(inputs)
+        return Binding(variant, list(map(arguments.bound_array, ordered, variant.inputs)), variant._buffers(out))
 
-    def _variant_for(self, inputs: Sequence[Any]) -> Signature | None:
-        """The signature that requires the optional inputs among `inputs`, or that declares their ranks and types."""
+    def _variant_for(self, inputs: Sequence[Any]) -> tuple[Signature, Sequence[Any]]:
+        """The signature that runs on `inputs`, and those in its order.
+
+        It requires the optional inputs that are among them, and declares the ranks and types that the file doesn't.
+        """
         planner = self._planner
-        named = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Mapping) else ()
-        if names := frozenset(filter(planner.optional_inputs.__contains__, named)):
-            return self._variant(names, partial(planner.overriding, names))
+        may_override = planner.optional_inputs and len(inputs) == 1 and isinstance(inputs[0], Mapping)
+        if may_override and (names := frozenset(filter(planner.optional_inputs.__contains__, inputs[0]))):
+            return self._variant(names, partial(planner.overriding, names))._variant_for(inputs)
+        ordered = arguments.in_order(inputs, planner.inputs)
         if self._is_declared:
-            return None
-        arrays = list(map(arguments.view, arguments.in_order(inputs, planner.inputs), planner.inputs))
+            return self, ordered
+        arrays = list(map(arguments.view, ordered, planner.inputs))
         variant = self._variant(
             tuple([(array.ndim, array.dtype) for array in arrays]),
             lambda: planner.declaring(tuple(map(declared_like, planner.inputs, arrays))),
         )
         self._described = variant._planner
-        return variant
+        return variant, ordered
 
     def _variant(self, key: Hashable, planner: Callable[[], Planner]) -> Signature:
         if key not in self._variants:
@@ -199,6 +191,16 @@ class Signature:
         if self._workspace.closed:
             self._planner.engine.check_open()
             raise Error("the context is closed; ask the model for another")
+
+    def _explain(self, error: MemoryError | RunError, inputs: Sequence[Any]) -> None:
+        """Raise a clearer error than the one that stopped a run, if there is one."""
+        if isinstance(error, MemoryError):
+            raise RunError(f"there is not enough memory for this run: {error}") from None
+        if str(error).endswith(OUT_OF_RANGE):
+            variant, ordered = self._variant_for(inputs)
+            planner, arrays = variant._planner, variant._arrays(ordered)
+            shapes = [array.shape for array in arrays]
+            planner.blame_shapes(planner.past_settings(variant._state.next_stage(shapes, arrays), arrays), shapes)
 
     def _run(self, arrays: list[Array], out: list[Array] | None, steps: list[StepTiming] | None = None) -> Result:
         self._check_open()
@@ -296,5 +298,6 @@ class Binding:
             if self._direct is not None and (result := self._signature._shortcut(*self._direct)) is not None:
                 return result
             return self._signature._run(self._inputs, self._out)
-        except MemoryError as error:
-            raise _out_of_memory(error) from None
+        except (MemoryError, RunError) as error:
+            self._signature._explain(error, self._inputs)
+            raise

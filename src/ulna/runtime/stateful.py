@@ -40,7 +40,14 @@ class StatefulRuns:
         self._latest: tuple[Plan | None, list[Shape]] = None, []
         """The last run in place: its plan and its inputs' shapes."""
 
-    def room(self, input_shapes: Sequence[Shape], inputs: Sequence[Array] = ()) -> Room:
+    def next_stage(self, input_shapes: Sequence[Shape], inputs: Sequence[Array] = ()) -> Stage:
+        """The first stage that a run on such inputs would have now."""
+        self._workspace.wait_for_turn()
+        with self._workspace.lock.held:
+            room = self._room(input_shapes, inputs)
+        return self._planner.first([*input_shapes, *room.shapes], room.capacity)
+
+    def _room(self, input_shapes: Sequence[Shape], inputs: Sequence[Array]) -> Room:
         """The state's shapes for a run on such inputs. The caller holds the workspace's lock."""
         workspace = self._workspace
         if workspace.room and workspace.room.places == self._places:
@@ -84,7 +91,7 @@ class StatefulRuns:
         workspace, shapes = self._workspace, [array.shape for array in inputs]
         workspace.wait_for_turn()
         with workspace.lock.held:
-            room = self.room(shapes, inputs)
+            room = self._room(shapes, inputs)
             if workspace.room or all(array is not None for array in self._arrays()):
                 return self._advance(room, inputs, out, steps, run_stage)
             unstarted = workspace.state

@@ -10,7 +10,7 @@ from ulna.files import PathLike
 from ulna.frontend import ImportedModel
 from ulna.runtime import Model, Signature
 from ulna.runtime.model import loaded
-from ulna.runtime.planner import ModelGraph
+from ulna.runtime.model_graph import ModelGraph
 from ulna.tools.files import write_file
 from ulna.tools.signatures import entry_point
 
