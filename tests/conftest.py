@@ -29,14 +29,11 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def no_internal_faults(request, monkeypatch):
-    """Users get a fallback for a fault in a backend. A test must not pass by that."""
+    from tests.support.fuzzing import raise_cause
     from ulna.backends.contract import CompileFault
 
-    def fail(self, cause, layers=()):
-        raise cause
-
     if not request.node.get_closest_marker("allows_faults"):
-        monkeypatch.setattr(CompileFault, "__init__", fail)
+        monkeypatch.setattr(CompileFault, "__init__", raise_cause)
 
 
 @pytest.fixture(scope="session")

@@ -75,6 +75,7 @@ def n_bits(x, columns, bits=4, size=32, zeros=None, groups=None, bias=False, giv
         ((3, 64), {"groups": [0] * 32 + [1] * 32}),
         ((3, 64), {"groups": [1, 0] * 32}),
         ((3, 64), {"given": np.asarray}),
+        ((3, 64), {"given": lambda weights: Fixed(weights[:0]), "bias": True}),
     ],
     ids=str,
 )
@@ -167,7 +168,7 @@ def test_gather_block_quantized(kind, shape, bits, axes, has_zeros):
         f"""g (int64[2, 3] rows) => (float[{",".join("?" * (len(shape) + 1))}] y) {{
             y = com.microsoft.GatherBlockQuantized<{attributes}>(w, rows, scales{", zeros" * has_zeros})
         }}""",
-        INDICES,
+        np.where(INDICES == 7, 77, INDICES),  # which is out of range, and gives zeros
         scales=floats(*blocks),
     )
     add_integers(sample, "w", kind, shape)
