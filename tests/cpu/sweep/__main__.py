@@ -48,7 +48,7 @@ def attempt(targets, guard_pages, seed):
         trial, is_guarded = dice.pick(trial, trial, trial.fixed()), not dice.between(0, 2) or guard_pages
         if target in HERE:
             return tally + run_here(trial, dice, target, is_guarded)
-        foreign = TARGETS[target].in_precision(dice.pick("fp32", "fp32", "fp16", "bf16"))
+        foreign = TARGETS[target].in_precision(trial.precision)
         return tally + run_here(trial, dice, dice.pick(*runnable_targets()), is_guarded, foreign)
 
 

@@ -16,7 +16,7 @@ from ulna.formats.onnx.operators.transformers import group_query_attention
 from ulna.ir import is_float
 from ulna.ops import constant
 from ulna.ops.blocks import BlockMatrix
-from ulna.ops.compose.attention import Mask, attention, rotary
+from ulna.ops.compose.attention import Mask, attention, repeat_heads, rotary
 
 LAYER_STYLES = ["float32", "float32", "int8", "int8", "uint8", "int16"]
 LOWEST = float(np.finfo(np.float32).min)
@@ -52,6 +52,18 @@ def is_close(case, outputs):
             errors = np.abs(real - true) / np.abs(true).max(initial=4)
             assert errors.max() <= (0.03 if is_rounded else 1e-4), errors.max()
             assert np.mean(errors > 1e-3) <= (0.5 if has_ties else 0.05) + 2 / got.size, np.mean(errors > 1e-3)
+
+
+def is_close_or_nan(case, outputs):
+    """A query that sees no key gives NaN."""
+    for got, want in zip(outputs, case.expected, strict=True):
+        np.testing.assert_allclose(got, want, 0, 2e-5, strict=True)
+
+
+def is_near(case, outputs):
+    """For products in a lower precision."""
+    for got, want in zip(outputs, case.expected, strict=True):
+        np.testing.assert_allclose(got, want, 0, 0.05 * np.abs(want).max(initial=1), strict=True)
 
 
 def _some_free(dice, **extents):
@@ -130,6 +142,8 @@ def kernels(dice):
     """Each kernel's own generator."""
     generate, style = GENERATORS[dice.pick(*GENERATORS)]
     dice = Dice(dice.rng, style)
+    if style == "float32" and not dice.between(0, 2):
+        return freed(dice, generate(dice), check=is_near, precision=dice.pick("bf16", "fp16", "int8"))
     return freed(dice, generate(dice), has_portable_bits=dice.quantized)
 
 
@@ -196,9 +210,8 @@ def _random_mask(dice, whole):
 
     def make(b, x):
         if kind == "band":  # long runs of hidden keys, which the kernel skips
-            sees = b.map(
-                "less", b.map("abs", b.sub(b.arange(x.shape[-1], np.float32), b.mul(b.slice(x, -1, range(1)), 20))), 30
-            )
+            centres = b.mul(b.slice(x, -1, range(1)), 20)
+            sees = b.map("less", b.map("abs", b.sub(b.arange(x.shape[-1], np.float32), centres)), 30)
             return Mask(b.select(sees, b.scalar(0, np.float32), LOWEST))
         return Mask(x, fill if kind == "boolean" else None)
 
@@ -207,7 +220,7 @@ def _random_mask(dice, whole):
 
 @family(4)
 def attending(dice):
-    """Every form of the attention op, on operands that lie by head or by token."""
+    """Every form of attention, as one op or spelled out, on operands that lie by head or by token."""
     (batch, rows, count), sizes = _some_free(
         dice, batch=dice.pick(1, 1, 2), rows=dice.pick(1, 1, 3, 9, 33, 70), keys=dice.pick(3, 20, 70, 140, 200)
     )
@@ -215,6 +228,7 @@ def attending(dice):
     depth, width = dice.pick((16, 16), (20, 7), (32, 32), (6, 48))
     masks = [_random_mask(dice, (batch, key_heads * group, rows, count)) for _ in range(dice.pick(0, 0, 1, 1, 2))]
     causal, has_lengths, by_token = (dice.pick(False, True) for _ in range(3))
+    spelled_out = not dice.between(0, 2)
     turned, interleaved = dice.pick(0, 0, depth // 2, 2), dice.pick(False, True)
     options = {"scale": depth**-0.5, "softcap": dice.pick(0, 0, 0, 3), "window": causal * dice.pick(0, 0, 1, 9, 70)}
     options["zeroed_rows"] = dice.pick("none", "hidden", "nan")
@@ -229,7 +243,8 @@ def attending(dice):
         lengths = b.sub(b.map("floor_mod", raw, keys.shape[2] + 5), 2) if has_lengths else None
         starts = b.sub(lengths or b.scalar(keys.shape[2], np.int32), queries.shape[2]) if causal else None
         own = [make(b, x) for (_, make), x in zip(masks, entries, strict=True)]
-        y = attention(b, queries, keys, values, masks=own, lengths=lengths, starts=starts, **options)
+        attend = partial(attention, b, queries, keys, values, masks=own, lengths=lengths, starts=starts, **options)
+        y = b.matmul(attend(stage="weights"), repeat_heads(b, values, queries.shape[1])) if spelled_out else attend()
         return [b.move_axis(y, 1, 2) if by_token else y]
 
     key_batch = dice.pick(batch, batch, 1)
@@ -242,12 +257,6 @@ def attending(dice):
         *(kind for kind, _ in masks),
     ]
     return Trial(build, types, sizes, is_close_or_nan)
-
-
-def is_close_or_nan(case, outputs):
-    """A query that sees no key gives NaN."""
-    for got, want in zip(outputs, case.expected, strict=True):
-        np.testing.assert_allclose(got, want, 0, 2e-5, strict=True)
 
 
 def _conversations(dice, batch):

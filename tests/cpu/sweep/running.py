@@ -13,6 +13,7 @@ from ulna.backends.cpu.plan import CompiledPlan
 from ulna.extents import evaluator
 from ulna.jit import compiler
 from ulna.native import loader
+from ulna.native.host import host_target, runnable_targets
 
 _MOST_PLANS = 6
 """A trial ends when it has made this many, since planning is most of its time."""
@@ -48,7 +49,7 @@ def _backend(target, is_guarded, foreign, tally):
     class Swept(GuardedCpuAcc if is_guarded else CpuAcc):
         def __init__(self, options):
             super().__init__(options)
-            self.target = HERE[target]
+            self.target = host_target(target, options.precision) if target in runnable_targets() else HERE[target]
 
         def _lowered(self, *arguments, **options):
             lowering = super()._lowered(*arguments, **options)
@@ -89,7 +90,7 @@ def run_here(trial, dice, target, is_guarded, foreign=None):
     tally, source = Counter(), trial.model(names_extents=dice.pick(False, True))
     options = {"state": {"old*": "new*"}} if trial.state else {}
     backend = _backend(target, is_guarded, foreign, tally)
-    model = ulna.load(source, backends=[backend], threads=dice.between(1, 3), **options)
+    model = ulna.load(source, backends=[backend], threads=dice.between(1, 3), precision=trial.precision, **options)
     portable = None
     if trial.has_portable_bits and not dice.between(0, 3):
         portable = ulna.load(source, backends=["CpuAcc"], threads=1, backend_options={"CpuAcc": {"target": "generic"}})

@@ -67,6 +67,7 @@ class Trial:
     state: Sequence[Declared] = ()
     has_portable_bits: bool = False
     """Whether every target must give the same bits."""
+    precision: str = "fp32"
 
     def fixed(self):
         """A trial of the first shape alone, with no extent free."""
