@@ -431,6 +431,33 @@ def a_relu6_is_no_part_of_prelu(b, x):
     return b.add(b.clamp(x, 0, 6), b.mul(weights(8), b.clamp(b.map("neg", x), 0)))
 
 
+def focus(b, x, rows, columns, starts=((0, 0), (1, 0), (0, 1), (1, 1))):
+    parts = [b.slice(b.slice(x, rows, range(i, 6, 2)), columns, range(j, 6, 2)) for i, j in starts]
+    return b.concat(parts, 1 if rows == 2 else 3)
+
+
+@case("fold_space_to_depth", "Transpose Conv Transpose", PLANES)
+def yolo_focus(b, x):
+    return planar(b, focus(b, x, 2, 3))
+
+
+@case("fold_space_to_depth", "Conv", INT8_IMAGE)
+def quantized_focus(b, x):
+    filters = constant(np.rint(weights(2, 3, 3, 16).data * 60), np.int8, Quantization([0.01, 0.02], 0, 0))
+    return b.convert(b.apply(Conv(window(pad=1)), focus(b, x, 1, 2), filters), Q2)
+
+
+@case("fold_space_to_depth", "Conv", IMAGE)
+def space_to_depth_before_a_strided_convolution(b, x):
+    blocks = b.transpose(b.reshape(x, [1, 3, 2, 2, 3, 4]), [0, 1, 3, 2, 4, 5])
+    return conv(b, b.reshape(blocks, [1, 3, 2, 24]), stride=2)
+
+
+@case(None, "Slice Slice Slice Concat Conv", IMAGE)
+def slices_that_repeat_a_pixel(b, x):
+    return conv(b, focus(b, x, 1, 2, [(0, 0), (1, 0), (0, 1), (0, 1)]))
+
+
 @case("depthwise_as_scale", "mul add", IMAGE)
 def batch_normalization_as_a_convolution(b, x):
     return b.apply(Conv(window(1), groups=4), x, weights(4, 1, 1, 1), weights(4))

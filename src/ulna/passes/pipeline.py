@@ -17,6 +17,7 @@ from ulna.passes import (
     patterns,
     phase,
     quantization,
+    space_to_depth,
     windows,
 )
 from ulna.passes.half_precision import widen_halves
@@ -69,6 +70,7 @@ PASSES: Mapping[str, Sequence[Rule]] = {
         patterns.recognise_prelu,
         windows.fold_pad_into_conv,
         windows.fold_pad_into_pool,
+        space_to_depth.fold_space_to_depth,
         windows.fold_crop_into_conv,
         windows.convolve_before_upsampling,
         windows.depthwise_as_scale,
