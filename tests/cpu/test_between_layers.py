@@ -7,7 +7,7 @@ from tests.cpu.emulation import HERE
 from tests.cpu.guards import Guarded
 from tests.cpu.harness import NATIVE, cpu
 from tests.support.graphs import graph_of, random_array, tensor
-from ulna.ops import ArgReduce, Pool, Resize, Window, evaluate
+from ulna.ops import ArgReduce, Conv, Pool, Resize, Window, constant, evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -59,3 +59,28 @@ def test_nearest_neighbours(check, dtype, channels):
 def test_interpolated_levels_break_ties_to_even(check):
     doubling = Resize((1, 10, 12, 21), "linear", "half_pixel")
     check(lambda b, x: b.apply(doubling, x, storage=x.storage), image([1, 5, 6, 21], np.uint8))
+
+
+@pytest.mark.parametrize(("channels", "extra"), [(1, 2), (24, 4), (8, 57)])
+def test_a_residual_with_too_few_channels(check, channels, extra):
+    filters = constant(np.arange(channels + extra).reshape(-1, 1, 1, 1) % 5 + 1, np.float32)
+
+    def blocks(b, x, y):
+        wide = b.apply(Conv(Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)))), y, filters)
+        pads = [(0, 0), (0, 0), (0, 0), (0, extra)]
+        return b.add(wide, b.pad(b.map("neg", x), pads)), b.add(b.pad(x, pads, fill=2), y)
+
+    check(blocks, tensor([1, 3, 5, channels]), tensor([1, 3, 5, 1]))
+
+
+@pytest.mark.parametrize("channels", [1, 24])
+def test_activations_after_depth_to_space(check, channels):
+    def upsampled(b, x):
+        y = b.reshape(b.transpose(x, [0, 1, 3, 2, 4, 5]), [1, 6, 34, channels])
+        return b.mul(b.clamp(y, 0, 6), 2)
+
+    check(upsampled, tensor([1, 3, 17, 2, 2, channels]))
+
+
+def test_the_sum_of_two_large_images(check):
+    check(lambda b, x, y: b.reduce("sum", b.add(x, y), [1, 2]), *[tensor([1, 31, 33, 40])] * 2)

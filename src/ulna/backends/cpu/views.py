@@ -31,7 +31,7 @@ class Buffer:
     tensor: int | None = None
     """A position among the inputs and then the outputs."""
     slack: int = 0
-    """Bytes past the end that a kernel reads and multiplies by zero."""
+    """Bytes past the end that a kernel reads, and then masks or multiplies by zero."""
 
     def __post_init__(self) -> None:
         if self.size > _MAX_BUFFER_BYTES:

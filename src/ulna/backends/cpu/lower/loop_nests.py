@@ -95,7 +95,8 @@ def _tile(rows: int, columns: int, lanes: int, best: int, style: Style, transpos
         return _tile_side(rows, power_of_two_within(best // int(columns))), int(columns)
     is_narrow = not is_free(columns) and columns < lanes
     if style == "any" and (transposes or is_narrow) and rows > 1 and columns > 1:
-        return _tile_side(rows, lanes), _tile_side(columns, lanes)
+        width = _tile_side(columns, lanes)
+        return _tile_side(rows, max(lanes, power_of_two_within(best // width)) if is_narrow else lanes), width
     width = power_of_two_tile(columns, best)
     return _tile_side(rows, best // width) if style == "any" and not is_free(width) else 1, width
 

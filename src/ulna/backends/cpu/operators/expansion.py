@@ -1,6 +1,7 @@
 """Leaving only ops that have a kernel, on storages that the kernel takes, as the op table says."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ulna.backends.cpu.operators.op_table import Expansion, implementation
 from ulna.backends.cpu.passes.activations import recognise_swish
 from ulna.backends.cpu.passes.operands import per_tensor
 from ulna.backends.cpu.passes.pooling import separate_max_pool
+from ulna.backends.cpu.passes.rearranging import activate_while_interleaving, pad_while_adding
 from ulna.backends.cpu.passes.reordering import reorder_sums
 from ulna.backends.cpu.passes.resampling import interpolate_levels
 from ulna.extents import has_free
@@ -42,11 +44,13 @@ def legalize(r: Rewriter, node: Node, op: Op) -> Value | Sequence[Value] | None:
     if has_work:
         storage = node.outputs[0].storage
         if isinstance(how, Expansion):
-            return r.convert(how.expand(r, op, *operands), storage)
+            expand = partial(how.expand, storage=storage) if how.rounds_early else how.expand
+            return r.convert(expand(r, op, *operands), storage)
         if operands and not how.can_write(storage, operands[0].storage):
             return r.convert(r.apply(op, *operands), storage)
     return None if tuple(operands) == node.inputs else r.rebuild(node, operands)
 
 
 def expand(r: Rewriter) -> None:
-    r.sweep([recognise_swish, separate_max_pool, interpolate_levels, reorder_sums, legalize])
+    pointwise = [recognise_swish, pad_while_adding, activate_while_interleaving]
+    r.sweep([*pointwise, separate_max_pool, interpolate_levels, reorder_sums, legalize])

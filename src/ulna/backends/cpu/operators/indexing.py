@@ -11,8 +11,9 @@ import numpy as np
 from ulna.backends.cpu.kernels.suppression import Suppression
 from ulna.backends.cpu.lower.loop_nests import add_loop_nest
 from ulna.backends.cpu.lower.lowering import Arguments, Lowering
-from ulna.backends.cpu.lower.movement import copy, dense, finish
+from ulna.backends.cpu.lower.movement import copied, copy, dense, finish, with_dense_channels
 from ulna.backends.cpu.lower.shape_data import shape_data
+from ulna.backends.cpu.passes.rearranging import Overread
 from ulna.backends.cpu.passes.resampling import Resample
 from ulna.backends.cpu.views import Address, Buffer, View
 from ulna.codegen.expression import ExpressionBuilder, Number
@@ -102,6 +103,15 @@ def scatter_nd(lowering: Lowering, group: Group, op: ScatterND) -> None:
         if op.combine != "replace":
             update = builder.map(op.combine, fetch(lowering, builder, x, slices, offset).term, update)
         add_loop_nest(lowering, builder, builder.term("scatter", result.dtype, offset, update), slices, exact=True)
+
+
+def overread(lowering: Lowering, group: Group, op: Overread) -> None:
+    """Only a view, if it is in the arena: nowhere else can a kernel read past the end."""
+    (x,) = group.nodes[0].inputs
+    view = with_dense_channels(lowering, x)
+    view = view if view.buffer.in_arena else copied(lowering, x)
+    view.buffer.slack = max(view.buffer.slack, op.extra * view.dtype.itemsize)
+    lowering.views[group.output] = view.strided(group.output.shape, (*view.strides[:-1], 1))
 
 
 def _samples(resize: Resize, old: int, new: int, stride: int) -> tuple[Array, ...]:

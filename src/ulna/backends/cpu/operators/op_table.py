@@ -18,6 +18,7 @@ from ulna.backends.cpu.passes.operands import (
     reduction_operands,
     sort_operands,
 )
+from ulna.backends.cpu.passes.rearranging import Overread
 from ulna.backends.cpu.passes.transposed_conv import CentredPhases, transposed_conv
 from ulna.codegen.fusion import Group
 from ulna.ir import Node, Op, Storage, Value, is_float
@@ -53,6 +54,8 @@ class Expansion:
 
     expand: Callable[..., Value]
     operands: Callable[..., list[Value]] = per_tensor
+    rounds_early: bool = False
+    """Whether it is told the result's `storage`, so that it can round before it moves elements."""
 
 
 _CONV = Kernel(linear.conv, product_operands, takes_epilogue=True)
@@ -61,7 +64,7 @@ _TABLE: dict[type[Op], Kernel | Expansion] = {
     CentredPhases: _CONV,
     ops.MatMul: Kernel(linear.matmul, product_operands, takes_epilogue=True),
     BlockMatMul: Kernel(blocks.block_matmul, as_stored, takes_epilogue=True),
-    ops.TransposedConv: Expansion(transposed_conv, as_stored),
+    ops.TransposedConv: Expansion(transposed_conv, as_stored, rounds_early=True),
     ops.Pool: Kernel(reduction.pool, takes_epilogue=True),
     ops.Reduce: Kernel(reduction.reduce, reduction_operands, takes_epilogue=True),
     ops.ArgReduce: Kernel(reduction.arg_reduce, takes_epilogue=True),
@@ -89,6 +92,7 @@ _TABLE: dict[type[Op], Kernel | Expansion] = {
     ops.Transpose: Kernel(movement.transpose, writes="as read"),
     ops.Slice: Kernel(movement.crop, writes="as read"),
     ops.Broadcast: Kernel(movement.broadcast, writes="as read"),
+    Overread: Kernel(indexing.overread, writes="as read"),
     ops.FromExtents: Kernel(movement.from_extents, as_stored, writes="any"),
     ops.Concat: Kernel(movement.concat),
     ops.Pad: Kernel(movement.pad),

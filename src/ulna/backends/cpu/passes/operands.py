@@ -1,6 +1,6 @@
 """Converting operands into storages that the kernels take."""
 
-from ulna.ir import FLOAT32, Op, Value, is_float
+from ulna.ir import FLOAT32, Op, Storage, Value, is_float
 from ulna.ops import Builder, Conv, MatMul, Reduce
 
 
@@ -47,5 +47,5 @@ def product_operands(b: Builder, op: Conv | MatMul, x: Value, weights: Value, *b
     return [x, weights, *bias] if sums_integers(op, x, weights) else all_computable(b, op, x, weights, *bias)
 
 
-def product(b: Builder, op: Conv | MatMul, *operands: Value) -> Value:
-    return b.apply(op, *product_operands(b, op, *operands))
+def product(b: Builder, op: Conv | MatMul, *operands: Value, storage: Storage | None = None) -> Value:
+    return b.apply(op, *product_operands(b, op, *operands), storage=storage)

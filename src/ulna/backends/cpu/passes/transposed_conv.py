@@ -20,7 +20,7 @@ import numpy as np
 
 from ulna.backends.cpu.passes.operands import computable, product
 from ulna.extents import length, maximum, minimum, span, surely_at_least
-from ulna.ir import FLOAT32, Array, Quantization, Value
+from ulna.ir import FLOAT32, Array, Quantization, Storage, Value
 from ulna.ops import Builder, Conv, TransposedConv, Window
 from ulna.records import record
 
@@ -69,7 +69,12 @@ def _filters(b: Builder, weights: Value, groups: int, chosen: Sequence[_Phases],
 
 
 def _convolved(
-    b: Builder, op: TransposedConv, operands: Sequence[Value], chosen: Sequence[_Phases], positions: Sequence[range]
+    b: Builder,
+    op: TransposedConv,
+    operands: Sequence[Value],
+    chosen: Sequence[_Phases],
+    positions: Sequence[range],
+    storage: Storage,
 ) -> Value:
     """The `chosen` phases at every q in `positions`, as `[batch, *q, group, *phases, output]`."""
     (x, weights, *bias), counts = operands, [len(phases.taps) for phases in chosen]
@@ -80,7 +85,7 @@ def _convolved(
     lags = [phases.lags for phases in chosen]
     if not all(lags):  # no tap reaches these phases
         level = b.reshape(biases[0], shape[-len(counts) - 2 :]) if biases else b.full((), 0, FLOAT32)
-        return b.broadcast(b.cast(level, computable(b, x).dtype), shape)
+        return b.broadcast(b.convert(level, storage), shape)
     pads = [
         (lag[-1] - q[0], q[-1] - lag[0] - (extent - 1))
         for lag, q, extent in zip(lags, positions, x.shape[1:-1], strict=True)
@@ -89,14 +94,15 @@ def _convolved(
     window = Window(tuple(map(len, lags)), (1,) * len(lags), dilations, tuple(pads))
     crops = [pair for pair, size in zip(op.window.pads, op.window.size, strict=True) if size > 1]
     kind = CentredPhases if all(surely_at_least(crop, 1) for pair in crops for crop in pair) else Conv
-    y = product(b, kind(window, groups), x, _filters(b, weights, groups, chosen, channels), *biases)
+    y = product(b, kind(window, groups), x, _filters(b, weights, groups, chosen, channels), *biases, storage=storage)
     return b.reshape(y, shape)
 
 
-def transposed_conv(b: Builder, op: TransposedConv, x: Value, weights: Value, *bias: Value) -> Value:
+def transposed_conv(b: Builder, op: TransposedConv, x: Value, weights: Value, *bias: Value, storage: Storage) -> Value:
     window, rank, outputs, quantization = op.window, len(op.window.size), weights.shape[0], weights.quantization
     if quantization and weights.storage.is_per_axis and (quantization.axis or quantization.zero_points.any()):
         weights = b.cast(weights, FLOAT32)
+    storage = Storage(FLOAT32) if storage.is_per_axis else storage
     is_finite = x.dtype.kind in "iu"
     axes = [_phases(*along, is_finite) for along in zip(window.size, window.strides, window.dilations, strict=True)]
 
@@ -114,7 +120,7 @@ def transposed_conv(b: Builder, op: TransposedConv, x: Value, weights: Value, *b
     def all_phases(chosen: tuple[_Phases, ...]) -> Value:
         """Along the axes that `chosen` doesn't reach."""
         if len(chosen) == rank:
-            return _convolved(b, op, (x, weights, *bias), chosen, positions)
+            return _convolved(b, op, (x, weights, *bias), chosen, positions, storage)
         return b.concat([all_phases((*chosen, phases)) for phases in axes[len(chosen)]], 2 + rank + len(chosen))
 
     interleaved = [axis for i in range(rank) for axis in (1 + i, 2 + rank + i)]
