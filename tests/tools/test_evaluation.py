@@ -10,7 +10,7 @@ import ulna
 from tests.support.commands import INT8, NAMES, SAMPLES, SEVEN, output_of
 from ulna import tools
 from ulna.cli import main
-from ulna.tools.datasets import Classes, Example
+from ulna.tools.evaluation.datasets import Classes, Example
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tests.support.commands import NAMES, SEVEN
 from tests.support.onnx_models import single
 from tests.support.tflite_models import Op, build, fed, like
 from ulna.tools import InputOptions, read_inputs
-from ulna.tools.labels import read_labels
+from ulna.tools.outputs.labels import read_labels
 
 
 def passing(*shape, dtype=np.float32, scale=None, zero=0):

@@ -6,13 +6,15 @@ import shutil
 import subprocess
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import ulna
 from tests.support.commands import AWKWARD_NAME, INT8, output_of
+from tests.support.onnx_models import written
 from ulna import tools
 from ulna.cli import main
-from ulna.tools.layer_names import short_names
+from ulna.tools.profiling.layer_names import short_names
 from ulna.tools.units import duration
 
 OFFLINE = [
@@ -69,6 +71,14 @@ def test_long_names_keep_what_tells_them_apart():
         "…ork/Network/head/conv",
         "x",
     ]
+
+
+def test_a_float_layer_that_multiplies_in_8_bits_is_held_to_the_8_bit_peak():
+    weights = np.random.default_rng(0).standard_normal((128, 64)).astype(np.float32)
+    source = written("g (float[16, 128] x) => (float[16, 64] y) { y = MatMul(x, w) }", w=weights).data
+    report = tools.profile(ulna.load(source, precision="int8", threads=1), runs=1)
+    (product,) = (step for step in report.steps if step.macs)
+    assert product.peak_share == product.macs_per_second / report.peak_macs_per_second["int8"]
 
 
 def test_the_table_starts_with_kinds_and_explains_its_kernels():

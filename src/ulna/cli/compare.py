@@ -10,7 +10,7 @@ from ulna.cli import options
 from ulna.terminal import FILE, parse_shapes, print_json, say, shortened, table
 
 if TYPE_CHECKING:
-    from ulna.tools.comparison import Comparison
+    from ulna.tools.comparison.report import Comparison
 
 _MOST_NAMED = 5
 """How many unmatched layers to name. A quantizer may add hundreds, which `--json` lists."""

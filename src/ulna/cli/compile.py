@@ -10,7 +10,7 @@ from ulna.terminal import print_json, say
 
 
 def _fixed_inputs(assignments: Sequence[str]) -> dict[str, Any]:
-    from ulna.tools.text_tensors import parse_numbers
+    from ulna.tools.inputs.text_tensors import parse_numbers
 
     parts = [text.rpartition("=") for text in assignments]
     if not all(name for name, _, _ in parts):

@@ -13,7 +13,7 @@ from ulna.cli import options
 from ulna.terminal import print_json, say, table
 
 if TYPE_CHECKING:
-    from ulna.tools.measurements import Measurements, StepGroup, StepReport
+    from ulna.tools.profiling.measurements import Measurements, StepGroup, StepReport
 
 _NEW_FILE = click.Path(dir_okay=False)
 _FIGURES = [">Time", ">Share", ">MACs", ">GMAC/s", ">Of peak"]
@@ -33,8 +33,8 @@ def _figures(part: StepGroup | StepReport) -> list[str]:
 
 
 def _show(report: Measurements, each_step: bool) -> None:
-    from ulna.tools.kernel_names import explained
-    from ulna.tools.layer_names import short_names
+    from ulna.tools.profiling.kernel_names import explained
+    from ulna.tools.profiling.layer_names import short_names
     from ulna.tools.units import duration
 
     layers = report.by_layer()

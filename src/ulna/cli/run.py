@@ -11,7 +11,7 @@ from ulna.cli import options
 from ulna.terminal import print_json, say, table
 
 if TYPE_CHECKING:
-    from ulna.tools.detections import Detection
+    from ulna.tools.outputs.detections import Detection
     from ulna.tools.running import Output, Run
 
 _MOST_VALUES_SHOWN = 40
@@ -88,7 +88,7 @@ def _as_json(files: options.InputFiles, result: Run) -> dict[str, object]:
 
 def _save(result: Run, path: str, dequantize: bool) -> None:
     from ulna.tools.files import write_arrays, write_file
-    from ulna.tools.images import encoded
+    from ulna.tools.inputs.images import encoded
 
     if path.lower().endswith(".npz"):
         write_arrays(path, {o.spec.name: o.real if dequantize else o.array for o in result.outputs})
@@ -143,7 +143,7 @@ def run(path: str, files: list[str], output: str | None, **given: Any) -> None:
     """
     from ulna import tools
     from ulna.tools.files import refuse_overwrite
-    from ulna.tools.images import FORMATS
+    from ulna.tools.inputs.images import FORMATS
 
     model, inputs = options.load_main(path, given), options.input_files(files) or []
     one_run_for_each_file = len(model.inputs) == 1 and isinstance(inputs, list)

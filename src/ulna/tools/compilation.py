@@ -67,7 +67,7 @@ def _entry_points(model: Model, only: str | None, fixed: Mapping[str, Any], shar
 
     entry_points = [_traced("", model, fixed)]
     if not shared and all(graph.layers is imported.main.layers for graph in imported.signatures.values()):
-        return entry_points  # C has no use for other names of the same function
+        return entry_points  # the signatures only rename its inputs and outputs, which an object passes by position
     for name, signature in signatures.items():
         try:
             entry_points.append(_traced(name, signature, fixed))
@@ -103,14 +103,14 @@ def compile_model(
 ) -> Compiled:
     """Write `stem.o` and `stem.h`, whose C names start with the last part of `stem`, or a library and `ulna.h`.
 
-    The shapes, `precision` and `max_iterations` are those that the model was loaded with.
+    The shapes, `state`, `precision`, `rounding` and `max_iterations` are those that the model was loaded with.
 
     Args:
         target: An instruction set. A library may have several, as a list or with commas, and picks one when it runs.
-        triple: The system.
+        triple: The system to compile for. By default this one, or Linux if the target has another architecture.
         signature: The one entry point to compile. By default all are, and they share their state.
-        fixed: Values for inputs, by name, which then are inputs no longer.
-        threads: For how many the work is laid out. A run may use any number, but with 1 here it uses one.
+        fixed: Values for inputs, by name, which become constants.
+        threads: How many threads to plan for. A run may use any number, unless this is 1.
         shared: Write `libNAME.so`, or `libNAME.dylib` for macOS, or `NAME.dll` for Windows.
         delegate: Write `libNAME.so`, which is also a TFLite delegate for this model.
     """

@@ -69,7 +69,7 @@ def convert(
 ) -> Path:
     """Write the model, at the shapes it was loaded for, in the format that the name's suffix asks for.
 
-    A drawing shows the simplified graph with each node's backend, unless it is to be `as_imported`.
+    A drawing shows the simplified graph with each node's backend, or with `as_imported` the graph as it was read.
     The file holds one entry point: that of `signature`, or else the main one.
     """
     path = checks.path(destination, "destination")

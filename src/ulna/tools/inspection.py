@@ -36,7 +36,7 @@ class LayerReport:
     macs: int = 0
     integer_products: bool = False
     backends: list[str] = field(default_factory=list)
-    """Empty for a layer that leaves no work."""
+    """Empty for a layer that simplification removed."""
     refusals: dict[str, str] = field(default_factory=dict)
 
 

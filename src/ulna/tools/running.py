@@ -11,22 +11,16 @@ from PIL import Image
 
 from ulna import checks
 from ulna.errors import InputError, OptionError
-from ulna.ir import Array, TensorSpec, is_float
+from ulna.ir import Array, TensorSpec
 from ulna.runtime import Model
-from ulna.tools import maps
-from ulna.tools.detections import BoxOrder, Candidates, Detection, candidates, detect, has_raw_boxes
-from ulna.tools.images import FULL_SIZE, Scene
 from ulna.tools.inputs import Feed, InputOptions, Inputs, read_inputs
-from ulna.tools.labels import Labels, class_names
+from ulna.tools.inputs.images import FULL_SIZE, Scene
+from ulna.tools.outputs import maps
+from ulna.tools.outputs.detections import BoxOrder, Candidates, Detection, candidates, detect, has_raw_boxes
+from ulna.tools.outputs.labels import Labels, class_names
+from ulna.tools.outputs.scores import Guess, ranked, real_values, score_rows
 
-_RAW_BOXES = "This looks like a detector whose boxes are left to be decoded, with anchors that the file lacks."
-
-
-@dataclass(frozen=True)
-class Guess:
-    index: int
-    label: str | None
-    score: float
+_RAW_BOXES = "This looks like a detector, but decoding its boxes needs anchors that the file doesn't hold."
 
 
 @dataclass(frozen=True)
@@ -63,7 +57,7 @@ class Run:
 
     def draw(self) -> Image.Image:
         """The boxes or the first mask over the picture, or the first output that is a picture."""
-        from ulna.tools import drawing
+        from ulna.tools.outputs import drawing
 
         if self.scene and self.detections is not None:
             return drawing.boxes(self.scene, self.detections)
@@ -80,24 +74,6 @@ def _shapes(outputs: Sequence[Output]) -> str:
     return f"the outputs have shapes {', '.join(str(list(output.array.shape)) for output in outputs)}"
 
 
-def score_rows(spec: TensorSpec, array: Array) -> Array | None:
-    """The output as `[batch, classes]` real numbers, if that is what it looks like."""
-    shape = (1, *array.shape) if array.ndim == 1 else array.shape
-    if sum(n != 1 for n in shape[1:]) != 1 or not array.size or not (spec.quantization or is_float(spec.dtype)):
-        return None
-    return spec.dequantize(array).astype(np.float64).reshape(shape[0], -1)
-
-
-def ranked(scores: Array, count: int) -> list[int]:
-    """The indices of the best scores. Of equal ones, the lower index comes first. A NaN leads, so that it is seen."""
-    return np.argsort(np.where(np.isnan(scores), -np.inf, -scores), kind="stable")[:count].tolist()
-
-
-def real_values(spec: TensorSpec, array: Array) -> Array:
-    """Plain integers stay integers, since they may be classes."""
-    return spec.dequantize(array).astype(np.float32) if spec.quantization or is_float(spec.dtype) else array
-
-
 def _joined(spec: TensorSpec, parts: Sequence[Array]) -> Array:
     """Windows of sound become the items of a batch."""
     if len({part.shape for part in parts}) > 1:
@@ -109,24 +85,29 @@ def _outputs(model: Model, feed: Feed) -> list[Output]:
     try:
         results = [model.run(*arrays) for arrays in feed.runs()]
     except InputError as error:
-        unsized = any(FULL_SIZE in note for note in feed.notes.values())
-        raise InputError(f"{error}; --shape resizes the picture" if unsized else str(error)) from None
+        if any(FULL_SIZE in note for note in feed.notes.values()):
+            raise InputError(f"{error}; --shape resizes the picture") from None
+        raise
     arrays = results[0] if len(results) == 1 else map(_joined, model.outputs, zip(*results, strict=True))
     return list(map(Output, model.outputs, arrays))
 
 
-def _rank(model: Model, outputs: Sequence[Output], batches: set[int], labels: Labels | None, top: int) -> bool:
-    """Fill in the best guesses if all outputs are shaped like class scores, or if one is and there are labels."""
-    tables = ((output, score_rows(output.spec, output.array)) for output in outputs)
-    scored = [(output, rows) for output, rows in tables if rows is not None and len(rows) in batches]
-    if len(scored) < len(outputs) and (labels is None or len(scored) != 1):
-        return False
-    for place, (output, rows) in enumerate(scored):
-        names = class_names(model, rows.shape[1], None if place else labels)
-        output.top.extend(
-            [Guess(i, names[i] if names else None, float(row[i])) for i in ranked(row, top)] for row in rows
-        )
-    return True
+def _with_guesses(
+    model: Model, outputs: Sequence[Output], feed: Feed, labels: Labels | None, top: int
+) -> list[Output] | None:
+    """The outputs with their best guesses, if all are shaped like class scores, or if one is and there are labels."""
+    batch_sizes = {feed.window_count, *(len(array) for array in feed.arrays if array.ndim)}
+    tables = {place: score_rows(output.spec, output.array) for place, output in enumerate(outputs)}
+    scores = {place: rows for place, rows in tables.items() if rows is not None and len(rows) in batch_sizes}
+    is_classifier = len(scores) == len(outputs) or (labels is not None and len(scores) == 1)
+    if not is_classifier:
+        return None
+    guessed = list(outputs)
+    for place, rows in scores.items():
+        names = class_names(model, rows.shape[1], labels if place == min(scores) else None)
+        best = [[Guess(i, names[i] if names else None, float(row[i])) for i in ranked(row, top)] for row in rows]
+        guessed[place] = replace(outputs[place], top=best)
+    return guessed
 
 
 def _object_names(model: Model, found: Candidates, labels: Labels | None) -> list[str]:
@@ -148,7 +129,9 @@ def _read_map(
     if (values := maps.as_map(real_values(output.spec, output.array), scene)) is None:
         return None
     operator, (height, width, channels) = maps.last_operator(model.imported.main, place), values.shape
-    if (kind or ("mask" if labels is not None else maps.kind_of(values, operator, scene))) == "picture":
+    if kind is None:
+        kind = maps.kind_of(values, operator, scene) if labels is None else "mask"
+    if kind == "picture":
         if channels not in (1, 3):
             raise OptionError(f"output {output.spec.name!r} has {channels} channels, and a picture has 1 or 3")
         picture, scale = maps.picture(values, operator, scene)
@@ -174,8 +157,14 @@ def run(
 ) -> Run:
     """Run once, or once for each window of a long recording, and read the outputs by their shapes.
 
-    `threshold` is the least score of an object, or of a foreground pixel. `boxes` is the order of a box's four
-    numbers, and `kind` says whether outputs are masks or pictures; both override what the outputs suggest.
+    Args:
+        inputs: Arrays or files: in the model's order, by name, or as one .npz file.
+        labels: The classes' names, or a file of them. By default, those in the model's metadata.
+        top: How many of the best classes to give.
+        threshold: The lowest score for a detected object, or for a mask's foreground.
+        boxes: The order of a box's four numbers. By default, the usual one for such outputs.
+        kind: Whether the outputs are masks or pictures. By default, it is guessed.
+        options: How to read the files.
     """
     top, threshold = checks.whole(top, "top"), checks.amount(threshold, "threshold")
     checks.one_of(boxes, (None, *get_args(BoxOrder)), "boxes")
@@ -193,12 +182,12 @@ def run(
             result = replace(result, note=_RAW_BOXES)
     if boxes:
         raise OptionError(f"an order of boxes is for a detector that is given one picture, but {_shapes(outputs)}")
-    batches = {feed.window_count, *(len(array) for array in feed.arrays if array.ndim)}
-    if not kind and _rank(model, outputs, batches, labels, top):
-        return result
-    read = [_read_map(model, place, output, scene, kind, labels, threshold) for place, output in enumerate(outputs)]
-    if any(read) if kind or labels is not None else all(read):
-        return replace(result, outputs=[new or old for new, old in zip(read, outputs, strict=True)])
+    if not kind and (guessed := _with_guesses(model, outputs, feed, labels, top)) is not None:
+        return replace(result, outputs=guessed)
+    as_maps = [_read_map(model, place, output, scene, kind, labels, threshold) for place, output in enumerate(outputs)]
+    expects_a_map = kind is not None or labels is not None
+    if all(as_maps) or (expects_a_map and any(as_maps)):
+        return replace(result, outputs=[new or old for new, old in zip(as_maps, outputs, strict=True)])
     if kind:
         raise OptionError(f"a {kind} has the proportions of the input picture, but {_shapes(outputs)}")
     if labels is not None:

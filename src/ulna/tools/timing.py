@@ -10,7 +10,7 @@ from ulna import checks
 from ulna.runtime import Model
 from ulna.tools.inputs import InputOptions, Inputs, read_inputs
 
-MIN_RUNS = 5
+_FEWEST_RUNS = 5
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ def bench(
     seconds, runs = checks.amount(seconds, "seconds"), None if runs is None else checks.whole(runs, "runs", 1)
     arrays, run, clock = read_inputs(model, inputs, options).arrays, model.run, time.perf_counter
     run(*arrays)
-    warm = clock() + min(seconds / 10, 0.1)
-    while clock() < warm:
+    warm_until = clock() + min(seconds / 10, 0.1)
+    while clock() < warm_until:
         run(*arrays)
     times, end = array("d"), clock()
-    deadline = end + seconds
-    while (len(times) < runs) if runs else (end < deadline or len(times) < MIN_RUNS):
+    fewest_runs, deadline = (runs, end) if runs else (_FEWEST_RUNS, end + seconds)
+    while len(times) < fewest_runs or end < deadline:
         start = clock()
         run(*arrays)
         times.append((end := clock()) - start)

@@ -29,7 +29,7 @@ from ulna.runtime.signature import DebugCallback
 from ulna.terminal import parse_shapes, say
 from ulna.tools.files import refuse_overwrite, write_file
 from ulna.tools.inputs import as_stored, default_shapes
-from ulna.tools.text_tensors import read_numbers
+from ulna.tools.inputs.text_tensors import read_numbers
 
 if TYPE_CHECKING:
     from ulna.runtime.profiling import Profile

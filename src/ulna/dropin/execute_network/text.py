@@ -6,7 +6,7 @@ from ulna.errors import InputError
 from ulna.ir import Array, Shape, TensorSpec, is_float
 from ulna.tools.files import read_lines
 from ulna.tools.inputs import as_stored
-from ulna.tools.text_tensors import parse_numbers
+from ulna.tools.inputs.text_tensors import parse_numbers
 
 _TYPE_NAMES = {
     "uint8": "QAsymmU8",

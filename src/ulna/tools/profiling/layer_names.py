@@ -11,7 +11,7 @@ def cut_at_start(text: str, width: int) -> str:
 
 
 def _forms(name: str, width: int) -> list[str]:
-    """The name's end, then what comes before its last scope, and so on back."""
+    """Ways to shorten a name, best first: its end, then its end without the last scope, and so on."""
     scopes = (name.partition(";")[0] or name).split("/")  # TFLite joins the names of fused operators with ";"
     earlier = ("/".join(scopes[:count]) + "/…" for count in range(len(scopes) - 1, 0, -1))
     return [cut_at_start(text, width) for text in ("/".join(scopes), *earlier)]

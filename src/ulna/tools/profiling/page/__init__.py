@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
-from ulna.tools.kernel_names import explained
-from ulna.tools.layer_names import short_names
-from ulna.tools.measurements import Measurements, StepGroup
-from ulna.tools.page import figures
-from ulna.tools.page.markup import Markup, tag
+from ulna.tools.profiling.kernel_names import explained
+from ulna.tools.profiling.layer_names import short_names
+from ulna.tools.profiling.measurements import Measurements, StepGroup
+from ulna.tools.profiling.page import figures
+from ulna.tools.profiling.page.markup import Markup, tag
 from ulna.tools.units import amount, duration, size
 
 _HEAD = Markup(

@@ -8,10 +8,12 @@ from ulna.errors import InputError, OptionError
 from ulna.files import PathLike
 from ulna.ir import Array
 from ulna.runtime import Model
-from ulna.tools.detections import candidates, has_raw_boxes
-from ulna.tools.images import ImageOptions, ImageReader, Scene
-from ulna.tools.maps import as_map
-from ulna.tools.running import ranked, real_values, score_rows
+from ulna.tools.inputs.images import ImageOptions, ImageReader, Scene
+from ulna.tools.outputs.detections import candidates, has_raw_boxes
+from ulna.tools.outputs.maps import as_map
+from ulna.tools.outputs.scores import ranked, real_values, score_rows
+
+_USUAL_SIDE = 224
 
 
 class Classifier:
@@ -44,8 +46,8 @@ class Classifier:
 
     def class_count(self) -> int:
         """Found by a run on a blank picture, which also shows whether the model is a classifier at all."""
-        free = (1 if axis == "N" else 224 for axis in self.reader.layout)
-        shape = [n or default for n, default in zip(self.reader.spec.shape, free, strict=True)]
+        usual = (1 if axis == "N" else _USUAL_SIDE for axis in self.reader.layout)
+        shape = [extent or default for extent, default in zip(self.reader.spec.shape, usual, strict=True)]
         blank = np.zeros(shape, self.reader.spec.dtype)
         arrays, scene = self._run(blank), Scene.of_array(blank)
         reals, refusal = list(map(real_values, self.model.outputs, arrays)), "evaluation is for classifiers"

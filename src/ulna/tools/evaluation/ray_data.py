@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ulna.errors import OptionError, RunError
-from ulna.tools.classifier import Classifier
+from ulna.tools.evaluation.classifier import Classifier
 
 _BATCH = 32
 _PRIVATE = {

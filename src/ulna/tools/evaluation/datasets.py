@@ -13,7 +13,7 @@ from pathlib import Path
 from ulna.errors import InputError, OptionError
 from ulna.files import PathLike
 from ulna.tools.files import read_lines
-from ulna.tools.images import SUFFIXES
+from ulna.tools.inputs.images import SUFFIXES
 
 _SPACED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, SUFFIXES))}))[\s:]+(.+)", re.IGNORECASE)
 _CLASS_COLUMNS = {"label", "labels", "class", "class name", "class id", "category", "target", "truth"}

@@ -9,9 +9,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ulna.ir import Array
 from ulna.terminal import printable
-from ulna.tools.detections import Detection
-from ulna.tools.images import Scene
-from ulna.tools.maps import Segment
+from ulna.tools.inputs.images import Scene
+from ulna.tools.outputs.detections import Detection
+from ulna.tools.outputs.maps import Segment
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 

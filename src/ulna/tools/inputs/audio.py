@@ -15,7 +15,7 @@ MAGIC = re.compile(rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS", re.DOTALL)
 
 _USUAL_RATE = 16_000
 _FEWEST_SAMPLES = 8_000
-"""Half a second. Keyword spotters take flattened features, up to a few thousand of them."""
+"""A shorter input may be a keyword spotter's flattened features. This is half a second of sound."""
 _SAMPLES_IN_10_MS = 160
 _RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")
 _NAME_OF_SOUND = re.compile("audio|wav|pcm|sample", re.IGNORECASE)
@@ -47,7 +47,7 @@ def _time_axis(spec: TensorSpec) -> int | None:
 
 
 def _looks_like_samples(name: str, length: int | None) -> bool:
-    """A short row of features has the same shape as a short waveform, so only a name can vouch for the latter."""
+    """A short waveform has the same shape as a row of features, so only its name can tell them apart."""
     if _NAME_OF_FEATURES.search(name):
         return False
     if length is None or length >= _FEWEST_SAMPLES:

@@ -30,10 +30,11 @@ class Numbers:
     def shaped(self, shape: Shape, name: str) -> Array:
         if self.values.size == math.prod(shape):
             return self.values.reshape(shape)
-        remedy = "; commas separate numbers, so write decimals with a point" if self.has_commas else ""
+        may_be_decimal_commas = self.has_commas and self.values.size > math.prod(shape)
+        remedy = "; commas separate numbers, so write decimals with a point" if may_be_decimal_commas else ""
         raise InputError(
             f"{self.path} holds {self.values.size} numbers, but input {name!r} of shape {list(shape)} "
-            f"takes {math.prod(shape)}{remedy if self.values.size > math.prod(shape) else ''}"
+            f"takes {math.prod(shape)}{remedy}"
         )
 
 

@@ -27,7 +27,7 @@ FORMATS = {
     **dict.fromkeys([".ppm", ".pgm", ".pbm"], "PPM"),
     **{f".{name.lower()}": name for name in ("PNG", "BMP", "GIF", "WEBP", "AVIF")},
 }
-"""By suffix. Pillow knows more, but some of those start other programs."""
+"""Pillow's name for each suffix. It has more formats, but reading some of those starts other programs."""
 SUFFIXES = (*FORMATS, ".heic", ".heif")
 FULL_SIZE = "full size"
 
@@ -61,7 +61,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep pixels instead of scaling them, and drops transparency."""
     if image.mode.startswith("I") or image.mode == "F":
         pixels = np.asarray(image, np.float32)
-        whites = {"F": (1, 255), "I": (255, 65535)}.get(image.mode, (65535,))  # 32-bit pixels state no range
+        # 32-bit pixels state no range, so white is the lowest usual value that no pixel exceeds.
+        whites = {"F": (1, 255), "I": (255, 65535)}.get(image.mode, (65535,))
         white = next((level for level in whites if pixels.max() <= level), whites[-1])
         return Image.fromarray(np.rint(np.clip(pixels * (255 / white), 0, 255)).astype(np.uint8))
     if image.has_transparency_data:
@@ -94,10 +95,10 @@ def encoded(image: Image.Image, path: PathLike) -> bytes:
 
 @record
 class Scene:
-    """The picture that a model was given, and what leads from places in the input back to its pixels."""
+    """The picture that a model was given, and how to map places in the input back to its pixels."""
 
     open: Callable[[], Image.Image]
-    """Gives the upright picture in colour, which only a drawing needs."""
+    """Returns the upright picture in colour. It is a function because only a drawing needs the pixels."""
     region: tuple[float, float, float, float]
     """Left, top, right and bottom of the part that the model saw."""
     input_size: tuple[int, int]
@@ -193,7 +194,8 @@ class ImageReader:
             return (128 if spec.dtype == np.int8 else 0,), (1,), "the input takes plain pixels"
         if spec == model.inputs[0] and isinstance(stated := model.metadata.get("normalization"), tuple):
             return stated[0], stated[1], "from the model's metadata"
-        if quantization and spec.dtype.itemsize == 1:  # a calibrated input spans exactly what pixels can be
+        if quantization and spec.dtype.itemsize == 1:
+            # Calibration maps pixel 0 to the lowest quantized value, and 255 to the highest.
             mean = (quantization.zero_points - spec.storage.bounds[0]).tolist()
             return mean, (1 / quantization.scales.astype(float)).tolist(), "from the input's quantization"
         guess = "a guess, so set --mean and --std if the model expects others"
@@ -209,7 +211,9 @@ class ImageReader:
         size = (self.extent("W") or image.width, self.extent("H") or image.height)
         region = _centred(image.size, size) if self.options.crop else (0, 0, *image.size)
         resized = image.resize(size, Image.Resampling.BILINEAR, region)
-        pixels = np.atleast_3d(np.asarray(resized))[..., :: -1 if self.options.bgr else 1]
+        pixels = np.atleast_3d(np.asarray(resized))
+        if self.options.bgr:
+            pixels = pixels[..., ::-1]
         mean, std = np.array(self.options.mean, np.float32), np.array(self.options.std, np.float32)
         real, channels_first = (pixels - mean) / std, self.layout.endswith("CHW")
         pixel_range = -mean / std, (255 - mean) / std
@@ -217,7 +221,8 @@ class ImageReader:
         scene = Scene(in_colour, region, size, self.channels, channels_first, self.options.bgr, pixel_range)
         if channels_first:
             real = np.moveaxis(real, -1, 0)
-        real = real[..., 0] if "C" not in self.layout else real
+        if "C" not in self.layout:
+            real = real[..., 0]
         if not self.spec.quantization and self.spec.dtype.kind in "iu":
             real = np.clip(np.rint(real), *self.spec.storage.bounds)
         return np.ascontiguousarray(self.spec.quantize(real[None] if "N" in self.layout else real)), scene

@@ -20,8 +20,8 @@ from ulna.ir import Array, Shape, TensorSpec, fits, is_float, shape_text
 from ulna.runtime import Model
 from ulna.runtime.arguments import in_order, view
 from ulna.runtime.model import loaded
-from ulna.tools import audio, images
-from ulna.tools.text_tensors import Numbers, read_numbers
+from ulna.tools.inputs import audio, images
+from ulna.tools.inputs.text_tensors import Numbers, read_numbers
 
 Item: TypeAlias = PathLike | Array
 Inputs: TypeAlias = Item | Sequence[Item] | Mapping[str, Item]
@@ -53,7 +53,7 @@ class InputOptions(images.ImageOptions):
 
 @dataclass
 class Feed:
-    """One run's arrays in the model's order, and for each a word on how it was made."""
+    """One run's arrays in the model's order, with a note on how each was made."""
 
     arrays: list[Array] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Feed:
 
     @property
     def window_seconds(self) -> float | None:
-        """If there are several windows."""
+        """The length of a window of sound, if there are several."""
         return next((each.window_seconds for each in self.recordings.values() if len(each.windows) > 1), None)
 
     def runs(self) -> Iterator[list[Array]]:
@@ -81,13 +81,14 @@ class Feed:
 
 
 def default_shapes(model: Model) -> list[Shape]:
-    """The shapes that the model was loaded for. A free batch is 1."""
+    """The shapes that the model was loaded for. A free dimension takes its stored size, or 1 if it is the batch."""
     shapes, names = [], {spec.name for spec in model.inputs}
     ports = [port for port in model.imported.main.inputs if port.spec.name in names]  # the others are state
     for spec, port in zip(model.inputs, ports, strict=True):
         if not spec.has_rank:
             raise OptionError(f"input {spec.name!r} declares no rank; give it a shape with --shape or shapes=")
-        stored = port.stored_shape or (1, *spec.shape[1:])[: len(spec.shape)]
+        with_batch_of_one = (1, *spec.shape[1:]) if spec.shape else ()
+        stored = port.stored_shape or with_batch_of_one
         extents = [old if new is None else new for old, new in zip(stored, spec.shape, strict=True)]
         if None in extents:
             raise OptionError(
@@ -110,11 +111,16 @@ def random_inputs(model: Model, seed: int = 0) -> Feed:
     return feed
 
 
+def _is_to_be_quantized(array: Array, spec: TensorSpec, meaning: Meaning | None) -> bool:
+    is_real = array.dtype.kind == "f" if meaning is None else meaning == "real"
+    return is_real and spec.quantization is not None
+
+
 def as_stored(array: Array, spec: TensorSpec, meaning: Meaning | None, origin: object) -> Array:
-    """`array` in the input's dtype, with nothing lost but rounding."""
+    """`array` in the input's dtype. Real numbers are rounded, and integers that don't fit are an error."""
     if array.dtype.kind not in "biuf" or spec.dtype.kind in "OSU":
         return array
-    if is_float(spec.dtype) or (spec.quantization and (meaning == "real" or (not meaning and array.dtype.kind == "f"))):
+    if is_float(spec.dtype) or _is_to_be_quantized(array, spec, meaning):
         return spec.quantize(array)
     with np.errstate(invalid="ignore"):
         stored = array.astype(spec.dtype)
@@ -129,9 +135,9 @@ def _numpy_file(path: PathLike) -> dict[str, Array]:
     try:
         with open(path, "rb") as file:
             content = np.load(file)
-            return (
-                {"arr_0": content} if isinstance(content, np.ndarray) else {k: np.asarray(content[k]) for k in content}
-            )
+            if isinstance(content, np.ndarray):
+                return {"arr_0": content}
+            return {name: np.asarray(content[name]) for name in content}
     except (OSError, ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         reason = "it must hold plain arrays, saved by NumPy" if "pickle" in str(error) else error
         raise InputError(f"{path} can't be read: {reason}") from None
@@ -197,28 +203,36 @@ def _read(model: Model, index: int, path: PathLike, options: InputOptions, feed:
 
 
 def _fitted(array: Array, spec: TensorSpec, options: InputOptions, origin: object) -> tuple[Array, str]:
+    """The array in the input's dtype, with a batch of 1 added if it lacks one, and a note on how it was converted."""
     if array.dtype.kind in "OSUc" and spec.dtype.kind not in "OSUc":
         raise InputError(f"{origin} must hold real numbers for input {spec.name!r}, not {array.dtype}")
     if spec.has_rank and fits((1, *array.shape), spec.shape):
         array = array[None]
-    real = spec.quantization and (options.values or ("real" if array.dtype.kind == "f" else "stored")) == "real"
     try:
         stored = as_stored(array, spec, options.values, origin)
     except InputError as error:
         raise InputError(f"{error} with --values real" if spec.quantization else str(error)) from None
-    return stored, f"{list(array.shape)}, " + (f"real values quantized to {spec.dtype}" if real else f"as {spec.dtype}")
+    how = "real values quantized to" if _is_to_be_quantized(array, spec, options.values) else "as"
+    return stored, f"{list(array.shape)}, {how} {spec.dtype}"
 
 
 def _one_for_each(model: Model, inputs: Inputs) -> Sequence[Item]:
+    """An array or a file for each of the model's inputs, in order."""
     if isinstance(inputs, Mapping):
         return in_order([inputs], model.inputs)
     items = inputs if isinstance(inputs, Sequence) and not isinstance(inputs, str | bytes) else [inputs]
-    if len(items) == 1 < len(model.inputs) and isinstance(items[0], str | os.PathLike) and _kind(items[0]) == "numpy":
-        saved = _numpy_file(items[0])
-        if list(saved) == [f"arr_{i}" for i in range(len(saved))]:
-            return in_order(list(saved.values()), model.inputs)
-        return in_order([{s.name: saved[s.name] for s in model.inputs if s.name in saved} or saved], model.inputs)
+    is_one_for_all = len(items) == 1 and len(model.inputs) > 1
+    if is_one_for_all and isinstance(items[0], str | os.PathLike) and _kind(items[0]) == "numpy":
+        return _unpacked(model, _numpy_file(items[0]))
     return in_order(items, model.inputs)
+
+
+def _unpacked(model: Model, saved: dict[str, Array]) -> Sequence[Item]:
+    """The inputs in an .npz file: in order if its arrays have no names, and otherwise by name."""
+    if list(saved) == [f"arr_{i}" for i in range(len(saved))]:
+        return in_order(list(saved.values()), model.inputs)
+    wanted = {spec.name: saved[spec.name] for spec in model.inputs if spec.name in saved}
+    return in_order([wanted or saved], model.inputs)  # if no name matches, the error names one of the file's
 
 
 def read_inputs(model: Model, inputs: Inputs | None, options: InputOptions | None = None) -> Feed:

@@ -1,4 +1,4 @@
-"""A detector's outputs as a list of objects. Files don't say what their outputs mean, so shapes and values must."""
+"""A detector's outputs as a list of objects."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from ulna.ir import Array
 from ulna.ops.detection import overlaps
 from ulna.records import record
-from ulna.tools.images import Scene
+from ulna.tools.inputs.images import Scene
 
 BoxOrder: TypeAlias = Literal["xyxy", "yxyx", "cxcywh"]
 
@@ -40,11 +40,11 @@ class Candidates:
     scores: Array
     order: BoxOrder
     class_count: int | None = None
-    """Known if the model scores every class. Such a model also leaves it to us to drop duplicates."""
+    """Known if the model scores every class. Such a model also leaves its duplicate boxes in."""
 
 
 def _in_pixels(boxes: Array) -> bool:
-    """Rows of zeros only fill a list up."""
+    """Whether boxes are in pixels rather than fractions. Rows of zeros are only padding, and don't count."""
     reach = np.abs(boxes).max(1)
     return bool(reach.any() and np.median(reach[reach > 0]) > _LARGEST_FRACTION)
 
@@ -68,7 +68,8 @@ def _listed(arrays: Sequence[Array]) -> Candidates | None:
     counts = [array.item() for array in others if array.shape != boxes.shape[:-1] and array.size == 1]
     if len(columns) != 2 or len(counts) != len(arrays) - 3 or boxes.shape[:-2] not in ((), (1,)):
         return None
-    # Where the values can't tell: TensorFlow 1 writes boxes, classes, scores, and TensorFlow 2 puts scores first.
+    # Either column may be the classes. Integers are tried first, and then the usual order: TensorFlow 1 writes
+    # boxes, classes, scores, and TensorFlow 2 puts the scores first.
     pairs = [columns, columns[::-1]] if place == 0 else [columns[::-1], columns]
     pairs.sort(key=lambda pair: pair[0].dtype.kind == "f")
     for classes, scores in pairs:
@@ -146,7 +147,7 @@ def _without_duplicates(picks: Array, corners: Array, classes: Array) -> list[in
 def detect(
     found: Candidates, scene: Scene, names: Sequence[str], threshold: float, order: BoxOrder | None
 ) -> tuple[list[Detection], str]:
-    """The objects that score at least `threshold`, best first, and a word on how the boxes were read."""
+    """The objects that score at least `threshold`, best first, and a note on how the boxes were read."""
     order, in_pixels = order or found.order, _in_pixels(found.boxes)
     corners = _corners(found.boxes.astype(np.float64), order) / (np.tile(scene.input_size, 2) if in_pixels else 1)
     ranking = np.argsort(-found.scores, kind="stable")

@@ -11,26 +11,28 @@ from ulna.frontend import ImportedGraph, Key
 from ulna.runtime import Model
 from ulna.tools.inputs import InputOptions, Inputs, read_inputs
 from ulna.tools.inspection import inspect
-from ulna.tools.measurements import Buffer, LayerNode, Measurements, StepReport
+from ulna.tools.profiling.measurements import Buffer, LayerNode, Measurements, StepReport
 
 if TYPE_CHECKING:
     from ulna.runtime.profiling import Profile
 
 _SECONDS = 0.5
-_MOST_RUNS = 200
+_FEWEST_RUNS, _MOST_RUNS = 3, 200
+_QUANTIZES_ITS_INPUT = "gemm_integer_blocks"
+"""The kernel that multiplies in 8 bits although its layer is in float32."""
 
 
 @dataclass(frozen=True)
 class ProfileReport(Measurements):
     def html(self, title: str = "Profile") -> str:
         """One page that needs no other file."""
-        from ulna.tools.page import page
+        from ulna.tools.profiling.page import page
 
         return page(self, title)
 
 
 def _graph(imported_graph: ImportedGraph, working: Collection[str], macs: Mapping[str, int]) -> list[LayerNode]:
-    """Edges pass through the layers that leave no work."""
+    """The layers that are `working`. Edges skip over the others, which simplification removed."""
     nodes: list[LayerNode] = []
     origins: dict[Key, set[int]] = {}
     for layer in imported_graph.layers:
@@ -48,8 +50,10 @@ def timed_runs(model: Model, inputs: Inputs | None, runs: int | None, options: I
     model.run(*arrays)
     start = time.perf_counter()
     model.run(*arrays)
-    fitting = min(max(int(_SECONDS / (time.perf_counter() - start)), 3), _MOST_RUNS)
-    return model.profile(*arrays, runs=fitting if runs is None else runs)
+    if runs is None:
+        runs_that_fit = int(_SECONDS / (time.perf_counter() - start))
+        runs = min(max(runs_that_fit, _FEWEST_RUNS), _MOST_RUNS)
+    return model.profile(*arrays, runs=runs)
 
 
 def summarise(model: Model, recorded: Profile) -> ProfileReport:
@@ -59,11 +63,13 @@ def summarise(model: Model, recorded: Profile) -> ProfileReport:
         from ulna.backends.cpu.peak import peak_macs_per_second
 
         peak = {kind: rate * model.threads for kind, rate in peak_macs_per_second().items()}
-    integer = {layer.name for layer in inspection.layers if layer.integer_products}
+    integer_layers = {layer.name for layer in inspection.layers if layer.integer_products}
     total, steps = sum(step.seconds for step in summaries), []
     for step in summaries:
-        rated = step.macs and step.backend == "CpuAcc" and inspection.macs is not None
-        of_peak = step.rate / peak["float32" if integer.isdisjoint(step.layers) else "int8"] if rated else None
+        of_peak = None
+        if step.macs and step.backend == "CpuAcc" and inspection.macs is not None:
+            is_integer = step.kernel == _QUANTIZES_ITS_INPUT or not integer_layers.isdisjoint(step.layers)
+            of_peak = step.rate / peak["int8" if is_integer else "float32"]
         share = step.seconds / (total or 1)
         steps.append(
             StepReport(step.kernel, step.layers, step.backend, step.seconds, share, step.macs, step.rate, of_peak)
@@ -79,5 +85,5 @@ def summarise(model: Model, recorded: Profile) -> ProfileReport:
 def profile(
     model: Model, inputs: Inputs | None = None, *, runs: int | None = None, options: InputOptions | None = None
 ) -> ProfileReport:
-    """Time each step of the very plan that `model.run` uses."""
+    """Time each step of the same plan that `model.run` uses."""
     return summarise(model, timed_runs(model, inputs, runs, options))

@@ -57,7 +57,9 @@ def _by_number(lines: Sequence[str], classes: int | None) -> list[str] | None:
     """The names, if below any titles the lines are like `3 cat` and count from 0."""
     rows = list(itertools.dropwhile(lambda match: not match, map(_NUMBERED.fullmatch, lines)))
     names = {int(row[1]): _plain(row[2]) for row in rows if row}
-    if len(names) != len(rows) or 0 not in names or len(rows) < len(lines) == classes:
+    if len(names) != len(rows) or 0 not in names:
+        return None
+    if len(rows) < len(lines) and len(lines) == classes:  # what looked like titles are needed as names
         return None
     if max(names) > (classes or _MOST_CLASSES):
         return None
@@ -93,6 +95,12 @@ def _check_plain_list(lines: Sequence[str], names: Sequence[str], path: PathLike
         raise InputError(f"{path} has numbered lines, but they don't count from 0 with one line for each class")
 
 
+def _has_unnamed_classes(lines: Sequence[str], classes: int) -> bool:
+    """Whether there is a line for each class, of which some in the middle are blank."""
+    count = len(lines) if lines[-1] else len(lines) - 1  # a last line end starts no line
+    return count == classes and "" in lines[1 : classes - 1]
+
+
 def read_labels(path: PathLike, classes: int | None) -> list[str]:
     """One name a line, optionally after its number; or a table with a header; or JSON."""
     lines = read_lines(path)
@@ -108,8 +116,8 @@ def read_labels(path: PathLike, classes: int | None) -> list[str]:
     if classes is None:
         if not numbered:
             _check_plain_list(lines, filled, path)
-    elif len(names) < classes == len(lines) - (not lines[-1]) and any(not line for line in lines[1 : classes - 1]):
-        names = list(map(_plain, lines[:classes]))  # unnamed classes
+    elif len(names) < classes and _has_unnamed_classes(lines, classes):
+        names = list(map(_plain, lines[:classes]))
     return _fitted(names, classes, path)
 
 

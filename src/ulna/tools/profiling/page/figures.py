@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ulna.tools.layer_names import cut_at_start, short_names
-from ulna.tools.measurements import Buffer, LayerNode, Measurements, StepGroup
-from ulna.tools.page.markup import Markup, tag
+from ulna.tools.profiling.layer_names import cut_at_start, short_names
+from ulna.tools.profiling.measurements import Buffer, LayerNode, Measurements, StepGroup
+from ulna.tools.profiling.page.markup import Markup, tag
 from ulna.tools.units import duration, size
 
 _WIDTH = 900

@@ -11,8 +11,8 @@ from PIL import Image
 
 from ulna.frontend import ImportedGraph, Key
 from ulna.ir import Array
-from ulna.tools.images import Scene
-from ulna.tools.labels import is_background
+from ulna.tools.inputs.images import Scene
+from ulna.tools.outputs.labels import is_background
 
 MapKind: TypeAlias = Literal["mask", "picture"]
 
@@ -51,14 +51,16 @@ def as_map(array: Array, scene: Scene | None) -> Array | None:
     if array.dtype.kind not in "biuf" or array.ndim not in (2, 3, 4) or (array.ndim == 4 and len(array) != 1):
         return None
     cube = array.reshape((1, *array.shape)[-3:])
-    layouts = [cube, np.moveaxis(cube, 0, -1)]
+    layouts = [cube, np.moveaxis(cube, 0, -1)]  # if it is channels-last, and if it is channels-first
     if scene is None:
         fitting = [
             x for x in layouts if array.ndim == 4 and x.shape[2] in (1, 3) and min(x.shape[:2]) >= _SHORTEST_SIDE
         ]
         return fitting[0] if fitting else None
     width, height = scene.input_size
-    for layout in layouts[::-1] if scene.channels_first or len(cube) == 1 else layouts:
+    if scene.channels_first or len(cube) == 1:
+        layouts.reverse()  # the likelier one is tried first
+    for layout in layouts:
         rows, columns, channels = layout.shape
         is_proportional = abs(rows * width - columns * height) <= max(width, height)
         is_fine = columns * _COARSEST_STRIDE >= width and min(rows, columns) >= min(_SHORTEST_SIDE, width, height)
@@ -119,7 +121,8 @@ def _black_and_white(values: Array, operator: str, scene: Scene | None) -> tuple
         black, white = scene.pixel_range
         margin = (white - black).max() / 2
         is_within = black.min() - margin <= low and high <= white.max() + margin
-        if is_within and max(-low, high) > margin / 64:  # or else the input is 0 to 255, and the output 0 to 1
+        is_tiny = max(-low, high) <= margin / 64  # as when the input is from 0 to 255, and the output from 0 to 1
+        if is_within and not is_tiny:
             return black, white, "on the input's scale"
     if high > 4:
         return 0, 255, "taken to be from 0 to 255"
@@ -127,7 +130,7 @@ def _black_and_white(values: Array, operator: str, scene: Scene | None) -> tuple
 
 
 def picture(values: Array, operator: str, scene: Scene | None) -> tuple[Image.Image, str]:
-    """An output of one channel or three, at its own size, and a word on how its values were read."""
+    """An output of one channel or three, at its own size, and a note on how its values were read."""
     values = np.nan_to_num(values, posinf=0, neginf=0)
     black, white, note = _black_and_white(values, operator, scene)
     pixels = np.clip(np.rint((values.astype(np.float32) - black) / (white - black) * 255), 0, 255).astype(np.uint8)

@@ -11,16 +11,16 @@ from numbers import Integral
 from pathlib import Path
 
 from ulna import checks
-from ulna.errors import InputError
+from ulna.errors import InputError, OptionError
 from ulna.files import PathLike
 from ulna.ir import Array
 from ulna.native.system import SYSTEM
 from ulna.runtime import Model
 from ulna.runtime.model import loaded
-from ulna.tools import datasets
-from ulna.tools.classifier import Classifier
-from ulna.tools.images import ImageOptions
-from ulna.tools.labels import Labels, class_names
+from ulna.tools.evaluation import datasets
+from ulna.tools.evaluation.classifier import Classifier
+from ulna.tools.inputs.images import ImageOptions
+from ulna.tools.outputs.labels import Labels, class_names
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,19 @@ class Evaluation:
 
 
 def _on_threads(classifier: Classifier, paths: Sequence[Path], workers: int) -> Iterator[tuple[int, list[int] | str]]:
-    """Threads decode a few pictures ahead of the model."""
+    """Each picture's index, with its guesses or why it can't be read. Threads decode a few ahead of the model."""
     with ThreadPoolExecutor(workers) as pool:
 
         def start_decoding(path: Path) -> Future[Array | str]:
             with SYSTEM.signals_blocked():  # the pool may start a thread
                 return pool.submit(classifier.decode, path)
 
-        ahead = deque(map(start_decoding, paths[: 2 * workers]))
+        lead = 2 * workers
+        decoding = deque(map(start_decoding, paths[:lead]))
         for index in range(len(paths)):
-            if index + 2 * workers < len(paths):
-                ahead.append(start_decoding(paths[index + 2 * workers]))
-            yield index, classifier.guesses(ahead.popleft().result())
+            if index + lead < len(paths):
+                decoding.append(start_decoding(paths[index + lead]))
+            yield index, classifier.guesses(decoding.popleft().result())
 
 
 def evaluate(
@@ -64,13 +65,23 @@ def evaluate(
     ray: bool = False,
     progress: Callable[[int, int], object] | None = None,
 ) -> Evaluation:
-    """Classify the pictures in `folder`: those in its folder for each class, or those that `truth` lists.
+    """Measure a classifier's accuracy on the pictures in `folder`.
 
-    `progress` is called with the number done and the total.
+    Args:
+        truth: A file that lists the pictures and their classes. Without it, each subfolder is a class.
+        labels: The classes' names, or a file of them. By default, those in the model's metadata.
+        top: The values of k.
+        first_class: If classes are given by number, the model's output for class 0.
+        options: How to prepare the pictures.
+        workers: How many pictures to decode at once.
+        ray: Whether to run on Ray Data.
+        progress: Called after each picture, with the number done and the total.
     """
     if not checks.path(folder, "folder").is_dir():
         raise InputError(f"{folder} is not a folder")
-    top = [checks.whole(k, "top", 1) for k in checks.listed(top, Integral, "top", "whole numbers") or [0]]
+    top = [checks.whole(k, "top", 1) for k in checks.listed(top, Integral, "top", "whole numbers")]
+    if not top:
+        raise OptionError("top must list at least one value of k")
     workers = min(os.cpu_count() or 1, 16) if workers is None else checks.whole(workers, "workers", 1, 1024)
     checks.instance(first_class, Integral | None, "first_class", "a whole number")
     checks.instance(progress, checks.Function | None, "progress", "a function")
@@ -86,25 +97,28 @@ def evaluate(
     answers = list(map(datasets.Classes(names, count, first_class), examples))
 
     paths = [example.path for example in examples]
+    classify = _on_threads
     if ray:
-        from ulna.tools.ray_data import on_ray
-    places: dict[int, int] = {}
+        from ulna.tools.evaluation.ray_data import on_ray
+
+        classify = on_ray
+    ranks: dict[int, int] = {}  # for each picture that was read, where its class came among the guesses
     unreadable = {}
-    for done, (index, guesses) in enumerate((on_ray if ray else _on_threads)(classifier, paths, workers), 1):
+    for done, (index, guesses) in enumerate(classify(classifier, paths, workers), 1):
         if isinstance(guesses, str):
             unreadable[str(paths[index])] = guesses
         else:
-            places[index] = next((n for n, guess in enumerate(guesses) if guess in answers[index]), max(top))
+            ranks[index] = next((rank for rank, guess in enumerate(guesses) if guess in answers[index]), max(top))
         if progress:
             progress(done, len(paths))
-    if not places:
+    if not ranks:
         raise InputError(f"none of the {len(paths)} pictures can be read: {paths[0]} {unreadable[str(paths[0])]}")
 
-    seen = Counter(examples[index].label for index in places)
-    right = Counter(examples[index].label for index, place in places.items() if not place)
+    seen = Counter(examples[index].label for index in ranks)
+    right = Counter(examples[index].label for index, rank in ranks.items() if rank == 0)
     return Evaluation(
-        len(places),
-        {k: sum(place < k for place in places.values()) / len(places) for k in sorted(top)},
+        len(ranks),
+        {k: sum(rank < k for rank in ranks.values()) / len(ranks) for k in sorted(top)},
         {label: right[label] / seen[label] for label in sorted(seen)},
         dict(sorted(unreadable.items())),
         str(classifier.reader),
