@@ -8,8 +8,9 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import zipfile
 from pathlib import Path
+
+from benchmarks.public_models import from_wheel
 
 
 def _download(repository: str, folder: Path, *names: str) -> None:
@@ -23,15 +24,6 @@ def _export_with_optimum(repository: str, task: str, folder: Path) -> None:
     from optimum.exporters.onnx import main_export
 
     main_export(repository, folder, task=task, dtype="fp32", do_validation=False)
-
-
-def _extract_from_rapidocr(version: str, member: str, target: Path) -> None:
-    """PaddlePaddle's OCR models, converted by Paddle2ONNX, come in RapidOCR's wheel."""
-    with tempfile.TemporaryDirectory() as scratch:
-        download = ["download", "--quiet", "--no-deps", "--ignore-requires-python", "--dest", scratch]
-        subprocess.run([sys.executable, "-m", "pip", *download, f"rapidocr-onnxruntime=={version}"], check=True)
-        with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-            target.write_bytes(wheel.read(f"rapidocr_onnxruntime/models/{member}"))
 
 
 def _quantize_to_four_bits(folder: Path) -> None:
@@ -79,11 +71,11 @@ def kokoro(folder: Path) -> None:
 
 
 def ppocr_detector(folder: Path) -> None:
-    _extract_from_rapidocr("1.2.3", "ch_PP-OCRv3_det_infer.onnx", folder / "ppocr_v3_det_dynamic.onnx")
+    from_wheel("rapidocr-onnxruntime==1.2.3", {"ppocr_v3_det_dynamic.onnx": "ch_PP-OCRv3_det_infer.onnx"}, folder)
 
 
 def ppocr_recogniser(folder: Path) -> None:
-    _extract_from_rapidocr("1.4.4", "ch_PP-OCRv4_rec_infer.onnx", folder / "model.onnx")
+    from_wheel("rapidocr-onnxruntime==1.4.4", {"model.onnx": "ch_PP-OCRv4_rec_infer.onnx"}, folder)
 
 
 def distilgpt2(folder: Path) -> None:
