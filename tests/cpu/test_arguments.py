@@ -6,14 +6,20 @@ import pytest
 from ulna.backends.contract import Options
 from ulna.backends.cpu.lower.lowering import Lowering, table
 from ulna.jit.targets import TARGETS
-from ulna.native.kernel import NextPart
+from ulna.native.kernel import ADDRESS, NUMBER
 
 COUNTER, SIZES = table([2]), table([4, 8])
 
 
+class Counting:
+    @property
+    def layout(self):
+        return {"counter": ADDRESS, "sizes": ADDRESS, "tensors": NUMBER}
+
+
 def added(**arguments):
     lowering = Lowering(TARGETS["generic"], Options(), allow_fma=False)
-    lowering.add(NextPart(), 1, arguments, 1)
+    lowering.add(Counting(), 1, arguments, 1)
     return lowering.program.steps[0].arguments
 
 

@@ -15,7 +15,7 @@ from typing import Protocol, TypeAlias
 from ulna.jit.language import Module
 from ulna.jit.values import I32, DType, Pointer, Vec
 from ulna.native.loader import Routine
-from ulna.native.steps import JUMP, WORD, Base
+from ulna.native.steps import JUMP, WORD
 from ulna.records import record
 
 
@@ -113,23 +113,3 @@ class Jump:
 
     def emit(self, module: Module, name: str) -> None:
         Kernel(module, name, self.layout).finish(JUMP)
-
-
-@record
-class NextPart:
-    """Counts down and, unless that was the last part, moves each tensor's base on by its size and jumps."""
-
-    @property
-    def layout(self) -> Layout:
-        return {"counter": ADDRESS, "sizes": ADDRESS, "tensors": NUMBER}
-
-    def emit(self, module: Module, name: str) -> None:
-        kernel = Kernel(module, name, self.layout)
-        function, counter, sizes = kernel.function, kernel.address("counter"), kernel.address("sizes")
-        counter.store(left := counter.load(I32) - 1)
-        with function.when(left.equals(0)):
-            kernel.finish()
-        with function.loop(kernel.number("tensors")) as tensor:
-            base = kernel.bases + (tensor + Base.FIRST_TENSOR) * tensor.nbytes
-            base.store(base.load_pointer() + function.index((sizes + tensor * 4).load(I32)))
-        kernel.finish(JUMP)

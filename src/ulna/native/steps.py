@@ -21,6 +21,8 @@ JUMP = -1
 """What a kernel returns to continue at its step's `target`."""
 MAX_COST = 2**30
 """A row's words must fit the integers of a 32-bit target."""
+CURSORS = 62
+"""How many bases are set aside for steps to point wherever they like."""
 
 Word = TypeVar("Word", int, Vec)
 
@@ -28,7 +30,8 @@ Word = TypeVar("Word", int, Vec)
 class Base(IntEnum):
     CONSTANTS = 0
     ARENA = 1
-    FIRST_TENSOR = 2
+    FIRST_CURSOR = 2
+    FIRST_TENSOR = FIRST_CURSOR + CURSORS
     """The inputs follow, and then the outputs."""
 
 

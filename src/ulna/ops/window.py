@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ulna.errors import ModelError
-from ulna.extents import deferred_int, surely_equal, upper_bound
+from ulna.extents import deferred_int, maximum, surely_equal, upper_bound
 from ulna.ir import Array, Shape, Storage, TensorType
 from ulna.ops.checks import require, require_size
 from ulna.records import record
@@ -21,6 +21,11 @@ _MAX_SPARE_HALO = 256
 def is_padded(pads: Pads) -> bool:
     """Whether they add anything, for any shape."""
     return not all(surely_equal(pad, 0) for pair in pads for pad in pair)
+
+
+def widest(first: Pads, second: Pads) -> Pads:
+    """The larger pad on each side."""
+    return tuple((maximum(a[0], b[0]), maximum(a[1], b[1])) for a, b in zip(first, second, strict=True))
 
 
 def halo_for(pads: Pads) -> Pads:

@@ -1,12 +1,14 @@
 """Lowering a graph: run CpuAcc's passes, fuse the nodes into groups, and add each group's steps to the program."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 from ulna.backends.contract import Growth
-from ulna.backends.cpu.lower import movement
 from ulna.backends.cpu.lower.buffers import BufferAssignment
 from ulna.backends.cpu.lower.lowering import Lowering
+from ulna.backends.cpu.lower.movement import lower_into
+from ulna.backends.cpu.lower.parts import Moving, each_part
 from ulna.backends.cpu.matmul.choice import special_mac
 from ulna.backends.cpu.operators.expansion import expand
 from ulna.backends.cpu.operators.op_table import kernel_for, takes_epilogue
@@ -15,21 +17,22 @@ from ulna.backends.cpu.passes.grouped_queries import group_queries
 from ulna.backends.cpu.passes.int8_products import quantize_products
 from ulna.backends.cpu.passes.lookups import tabulate
 from ulna.backends.cpu.passes.pruning import prune
+from ulna.backends.cpu.passes.row_bands import run_in_bands
 from ulna.backends.cpu.passes.score_blocks import block_scores
 from ulna.backends.cpu.views import Buffer, View
 from ulna.codegen.expression import Encoding
 from ulna.codegen.fusion import fuse
-from ulna.extents import span
+from ulna.extents import span, surely_equal
 from ulna.ir import Graph, Node, Value
 from ulna.passes.rewrite import Pass, run_passes
 
 
-def _passes(lowering: Lowering, prunes: bool) -> dict[str, Pass]:
+def _passes(lowering: Lowering) -> dict[str, Pass]:
     return {
-        **({"prune channels": partial(prune, lowering)} if prunes else {}),
         **({"quantize products": quantize_products} if lowering.options.precision == "int8" else {}),
         "group queries": group_queries,
         "block scores": partial(block_scores, lowering.options.threads),
+        "row bands": partial(run_in_bands, lowering),
         "tabulate": tabulate,
         "expand": expand,
     }
@@ -42,16 +45,13 @@ def _wanted_encoding(lowering: Lowering, value: Value, users: Sequence[Node]) ->
 
 
 def lower_body(
-    lowering: Lowering, graph: Graph, inputs: Sequence[View], hints: Sequence[View] = (), prunes: bool = False
+    lowering: Lowering, graph: Graph, inputs: Sequence[View], hints: Sequence[View | None] = ()
 ) -> list[View]:
-    """Add the graph's steps, and say where its outputs are: in `hints` where that costs nothing.
-
-    The bodies of branches aren't pruned, since pruning keeps its own fallback in one.
-    """
-    graph = run_passes(graph, _passes(lowering, prunes))
+    """Add the graph's steps, and say where its outputs are: in `hints` where that costs nothing."""
+    graph = run_passes(graph, _passes(lowering))
     lowering.views.update(zip(graph.inputs, inputs, strict=True))
     outer = lowering.buffers, lowering.layers
-    output_hints = dict(zip(graph.outputs, hints, strict=False))
+    output_hints = {value: view for value, view in zip(graph.outputs, hints, strict=False) if view}
     lowering.buffers = BufferAssignment(graph, partial(_wanted_encoding, lowering), output_hints)
     for group in fuse(graph, takes_epilogue):
         lowering.layers, first, results = group.layers, group.nodes[0], group.nodes[-1].outputs
@@ -82,8 +82,10 @@ def lower(lowering: Lowering, graph: Graph, growth: Growth | None = None) -> Non
     graph, parts = (graph, 1) if growth else batches.split_batch(lowering, graph)
     inputs, outputs = _callers_views(graph, growth)
     lowering.lower_body = lower_body
-    with batches.each_part(lowering, [*inputs, *outputs], parts):
-        results = lower_body(lowering, graph, inputs, outputs, prunes=True)
-        for value, result, edge in zip(graph.outputs, results, outputs, strict=True):
-            lowering.layers = value.producer.layers if value.producer else ()
-            movement.copy(lowering, lowering.alias(result, value.storage), edge)
+    lowering.batch_parts = parts
+    graph = run_passes(graph, {"prune channels": partial(prune, lowering)})  # once: its fallback is a branch's body
+    if surely_equal(parts, 1):
+        lower_into(lowering, graph, inputs, outputs)
+        return
+    with each_part(lowering, parts, [Moving(edge, math.prod(edge.shape)) for edge in (*inputs, *outputs)]) as part:
+        lower_into(lowering, graph, part.views[: len(inputs)], part.views[len(inputs) :])

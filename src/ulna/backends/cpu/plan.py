@@ -55,10 +55,12 @@ class CompiledPlan:
         self.constants = list({id(b.constant): b.constant for b in lifetimes if b.constant is not None}.values())
         self._derived = program.derived
 
-        costs = Counter(step.cost for step in steps)
-        self.cost = math.inf if program.loops else program.parts * sum(cost * times for cost, times in costs.items())
+        costs = Counter((step.cost, step.repeats) for step in steps)
+        total = sum(cost * repeats * count for (cost, repeats), count in costs.items())
+        self.cost = math.inf if program.has_own_loops else total
         """A guess at a run's time on one thread, in nanoseconds."""
-        min_parallel_cost = int(2 * max(min_task, _MIN_TASK_IN_LOOPS if program.loops else MIN_TASK_NANOSECONDS))
+        least_task = _MIN_TASK_IN_LOOPS if program.has_own_loops else MIN_TASK_NANOSECONDS
+        min_parallel_cost = int(2 * max(min_task, least_task))
         self.most_threads = options.threads if any(_may_divide(step, min_parallel_cost) for step in steps) else 1
 
         kernel_numbers = {kernel: number for number, kernel in enumerate(self.kernels)}
@@ -90,6 +92,8 @@ class CompiledPlan:
                     words.append(argument)
                 elif (buffer := argument.buffer).tensor is not None:
                     words += Base.FIRST_TENSOR + buffer.tensor, argument.offset
+                elif buffer.cursor:
+                    words += Base.FIRST_CURSOR + buffer.cursor.number, argument.offset
                 elif buffer.in_arena:
                     words += Base.ARENA, arena_offsets[buffer] + argument.offset
                 else:

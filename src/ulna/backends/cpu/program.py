@@ -28,6 +28,16 @@ class Step:
     """Whether each fraction of its items needs only the same fraction of the step before, and so no barrier."""
     target: int = 0
     """The step at which to go on if the kernel jumps."""
+    repeats: int = 1
+    """How many times a run does it, as far as that is known."""
+    reserves: Sequence[Buffer] = ()
+    """Buffers whose lifetimes include this step, although it doesn't touch them."""
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Without those at cursors. A loop reserves the buffers that its cursors go through."""
+        used = [*(x.buffer for x in self.arguments if isinstance(x, Address)), *self.reserves]
+        return [buffer for buffer in used if not buffer.cursor]
 
 
 @dataclass
@@ -35,12 +45,12 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     loops: list[range] = field(default_factory=list)
     """The steps that each loop repeats, inner loops first."""
-    parts: int = 1
-    """For how many parts of a batch the steps run."""
+    has_own_loops: bool = False
+    """Whether the graph has loops, whose trips may be short and whose number may not be known."""
     derived: list[Array] = field(default_factory=list)
     """What was worked out from the weights. The backend shares it with later plans, but holds it only weakly."""
 
     def buffers(self) -> dict[Buffer, tuple[int, int]]:
         """Each buffer, with the first and last step that needs it."""
-        uses = ([a.buffer for a in step.arguments if isinstance(a, Address)] for step in self.steps)
+        uses = (step.buffers for step in self.steps)
         return lifetimes(uses, self.loops, {number for number, step in enumerate(self.steps) if step.no_barrier})

@@ -21,15 +21,23 @@ _MAX_BUFFER_BYTES = 2**31 - 64
 """Offsets within a buffer are 32-bit."""
 
 
+class Cursor(NamedTuple):
+    """A base that a loop moves through another buffer."""
+
+    number: int
+    through: Buffer
+
+
 @dataclass(eq=False)
 class Buffer:
-    """Part of the arena, unless it is a constant or one of the caller's tensors."""
+    """Part of the arena, unless it is a constant, one of the caller's tensors, or wherever a cursor points."""
 
     size: int
     constant: Array | None = None
     """A table that depends on free extents is a deferred call that makes it."""
     tensor: int | None = None
     """A position among the inputs and then the outputs."""
+    cursor: Cursor | None = None
     slack: int = 0
     """Bytes past the end that a kernel reads, and then masks or multiplies by zero."""
 
@@ -39,7 +47,7 @@ class Buffer:
 
     @property
     def in_arena(self) -> bool:
-        return self.constant is None and self.tensor is None
+        return self.cursor.through.in_arena if self.cursor else self.constant is None and self.tensor is None
 
 
 class Address(NamedTuple):

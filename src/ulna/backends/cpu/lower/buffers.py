@@ -3,7 +3,8 @@
 Padding, concatenation, reshapes and transposes compute nothing, and cost nothing if their operand is already in the
 right place. So before a value is written, its destination is chosen by looking ahead at its users. In order:
 
-1. If a convolution or a pool pads it: a buffer with a halo around it, which is the padding.
+1. If a convolution or a pool pads it: a buffer with a halo around it, which is the padding. So too if a loop over
+   bands of rows reaches past its edges.
 2. If it is an output: the caller's array.
 3. If an op only moves it: the matching view of that op's own destination, which is chosen in the same way.
    So too if only a scatter reads it, which then works in place.
@@ -20,13 +21,15 @@ come later, from the buffers' lifetimes.
 """
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 
+from ulna.backends.cpu.lower.band_ops import LineBuffer, RowBands
 from ulna.backends.cpu.views import Buffer, View
 from ulna.codegen.expression import Encoding
 from ulna.extents import span
 from ulna.ir import Graph, Node, Value
 from ulna.ops import Concat, Movement, Pad, Reshape, ScatterND, Transpose
+from ulna.ops.window import is_padded, widest
 from ulna.passes.matching import inverse
 
 _MAX_LOOKAHEAD = 16
@@ -76,15 +79,18 @@ class BufferAssignment:
     def _with_halo(self, value: Value, users: list[Node]) -> View | None:
         """With the widest padding that any user wants on each side."""
         wanted = [halo for user in users if user.inputs[0] is value and (halo := user.op.halo)]
-        if not any(before or after for halo in wanted for before, after in halo):
+        for node in (value.producer, *users):
+            if node and isinstance(node.op, RowBands):
+                wanted.append(node.op.halos[(*node.inputs, *node.outputs).index(value)])
+        wanted = list(filter(is_padded, wanted))
+        if not wanted:
             return None
-        widest = [(max(b for b, _ in axis), max(a for _, a in axis)) for axis in zip(*wanted, strict=True)]
-        return View.with_halo(value.shape, self._encoding(value, users), ((0, 0), *widest, (0, 0)))
+        return View.with_halo(value.shape, self._encoding(value, users), ((0, 0), *reduce(widest, wanted), (0, 0)))
 
     def _inside_a_user(self, value: Value, users: list[Node], lookahead: int) -> View | None:
         """Each case undoes what an op does to a view."""
         for user in users:
-            if not isinstance(user.op, Movement | ScatterND) or user.output.storage != value.storage:
+            if not isinstance(user.op, Movement | ScatterND | LineBuffer) or user.output.storage != value.storage:
                 continue
             match user.op:
                 case Concat():
@@ -92,7 +98,7 @@ class BufferAssignment:
                         parts = slots(self.destination(user.output, lookahead), user)
                         self._slots[user] = dict(zip(user.inputs, parts, strict=True))
                     return self._slots[user][value]
-                case Pad(pads) if user.inputs[0] is value:
+                case Pad(pads=pads) | LineBuffer(pads=pads) if user.inputs[0] is value:
                     return self.destination(user.output, lookahead).interior(pads)
                 case Reshape() if len(users) == 1:
                     return self.destination(user.output, lookahead).reshape(value.shape)

@@ -15,7 +15,7 @@ from ulna.backends.cpu.lower.buffers import BufferAssignment
 from ulna.backends.cpu.program import Argument, Program, Step
 from ulna.backends.cpu.views import Address, Buffer, View
 from ulna.codegen.expression import Encoding, ExpressionBuilder
-from ulna.extents import Deferred, Extent, as_integer, deferred
+from ulna.extents import Deferred, Extent, as_integer, deferred, is_free
 from ulna.ir import Array, DType, Graph, Storage, TensorType, Value
 from ulna.jit.targets import Mac, Target
 from ulna.memory import ALIGNMENT, Pool, allocate
@@ -23,6 +23,8 @@ from ulna.native.kernel import ADDRESS, NUMBER, Kind, StepRoutine
 
 CYCLES_PER_NANOSECOND = 3
 _FRACTIONS = 1024
+MANY_ROWS = 2520
+"""A product with more rows gets the same microkernel as one with so many."""
 
 
 def aligned_copy(array: Array, dtype: DType | None = None) -> Array:
@@ -107,6 +109,15 @@ class Label:
     jumps: list[Step] = field(default_factory=list)
 
 
+class BandLoop(NamedTuple):
+    """What line buffers need of the loop over bands that they are in."""
+
+    part: View
+    """The band's number."""
+    kept_rows: list[tuple[Value, View]]
+    """What to copy after each band, and where to."""
+
+
 @dataclass
 class Lowering:
     target: Target
@@ -130,6 +141,10 @@ class Lowering:
     layers: tuple[str, ...] = ()
     repeats: int = 1
     """How many times each run will do the steps that are now being added."""
+    batch_parts: int = 1
+    bands: BandLoop | None = None
+    cursors: int = 0
+    """How many the loops around the next step hold."""
     extra_weight_bytes: int = 0
     buffers: BufferAssignment = field(
         default_factory=lambda: BufferAssignment(Graph((), (), ()), lambda value, _: Encoding(value.dtype), {})
@@ -189,8 +204,12 @@ class Lowering:
         return len(self.program.steps)
 
     def whole_batch(self, rows: int) -> int:
-        """`rows` in all parts of the batch. The parts follow the thread count, so no choice that changes bits may."""
-        return rows * self.program.parts
+        """`rows` in all parts of the batch or image, up to `MANY_ROWS`.
+
+        The parts follow the thread count, so no choice that changes bits may depend on one part's rows.
+        """
+        all_rows = MANY_ROWS if self.bands else rows * self.batch_parts
+        return all_rows if is_free(all_rows) else min(all_rows, MANY_ROWS)
 
     def bind(self, label: Label) -> Label:
         """Put `label` at the next step."""
@@ -229,6 +248,7 @@ class Lowering:
             ordered=ordered,
             no_barrier=no_barrier,
             target=jumps_to.position if jumps_to else 0,
+            repeats=self.repeats,
         )
         self.program.steps.append(step)
         if jumps_to:

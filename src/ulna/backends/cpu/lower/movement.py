@@ -1,5 +1,6 @@
 """Pointwise groups and data movement. Most movement is only a new view, and costs no step."""
 
+from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
@@ -11,7 +12,7 @@ from ulna.backends.cpu.views import View
 from ulna.codegen.expression import Encoding, ExpressionBuilder, Number
 from ulna.codegen.fusion import Group
 from ulna.extents import span
-from ulna.ir import Storage, TensorType, Value
+from ulna.ir import Graph, Storage, TensorType, Value
 from ulna.ops import Broadcast, Concat, FromExtents, Pad, Pads, Pointwise, Reshape, Slice, Transpose
 from ulna.ops.window import halo_for, is_padded
 
@@ -49,6 +50,15 @@ def copied(lowering: Lowering, value: Value, encoding: Encoding | None = None) -
     view = View.dense(value.shape, encoding or lowering.view(value).encoding)
     copy(lowering, value, view)
     return view
+
+
+def lower_into(lowering: Lowering, body: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+    """Add the steps of `body`, so that its results end up in `outputs`."""
+    outer_layers, results = lowering.layers, lowering.lower_body(lowering, body, inputs, outputs)
+    for value, result, output in zip(body.outputs, results, outputs, strict=True):
+        lowering.layers = value.producer.layers if value.producer else outer_layers
+        copy(lowering, lowering.alias(result, value.storage), output)
+    lowering.layers = outer_layers
 
 
 def dense(lowering: Lowering, value: Value) -> View:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ulna.backends.cpu.lower.loop_nests import add_loop_nest
 from ulna.backends.cpu.lower.lowering import Label, Lowering
 from ulna.backends.cpu.lower.movement import copied, copy
-from ulna.backends.cpu.operators.indexing import byte_offset, fetch
+from ulna.backends.cpu.lower.parts import Moving, each_part
 from ulna.backends.cpu.views import View
 from ulna.codegen.expression import Encoding, ExpressionBuilder
 from ulna.codegen.formulas import Fault
@@ -32,26 +32,6 @@ def _jump_unless(lowering: Lowering, flag: View, label: Label) -> None:
     _require(lowering, builder, builder.load(lowering.alias(flag.strided((), ()))), label)
 
 
-def _require_below(lowering: Lowering, counter: View, limit: int, otherwise: Fault | Label) -> None:
-    builder = lowering.expression()
-    below = builder.map("less", builder.load(lowering.alias(counter)), builder.data(limit, INT64))
-    _require(lowering, builder, below, otherwise)
-
-
-def _counter(lowering: Lowering) -> View:
-    return copied(lowering, constant(0, INT64))
-
-
-def _repeat(lowering: Lowering, counter: View, start: Label, done: Label) -> None:
-    """End a loop's round: count it and go back to `start`. `done` is the step after this."""
-    builder = lowering.expression()
-    incremented = builder.map("add", builder.load(lowering.alias(counter)), builder.data(1, INT64))
-    add_loop_nest(lowering, builder, incremented, counter)
-    _jump(lowering, start)
-    lowering.bind(done)
-    lowering.program.loops.append(range(start.position, done.position))
-
-
 def _assign(lowering: Lowering, variables: Sequence[View], results: Sequence[View], like: Sequence[Value]) -> None:
     """All at once: a result may be a view of any of the variables."""
     buffers = {variable.buffer for variable in variables}
@@ -66,6 +46,7 @@ def _assign(lowering: Lowering, variables: Sequence[View], results: Sequence[Vie
 
 
 def _variables(lowering: Lowering, initial: Sequence[Value], results: Sequence[Value]) -> list[View]:
+    lowering.program.has_own_loops = True
     variables = [copied(lowering, value, lowering.natural(value)) for value in initial]
     lowering.views.update(zip(results, variables, strict=False))
     return variables
@@ -90,68 +71,73 @@ def branch(lowering: Lowering, group: Group, op: If) -> None:
     lowering.bind(done)
 
 
+def _count_trip(lowering: Lowering, trips: View) -> None:
+    """Add one to `trips`, and fail if it has reached the limit."""
+    builder = lowering.expression()
+    limit = builder.data(min(lowering.options.max_iterations, 2**62), INT64)
+    _require(lowering, builder, builder.map("less", builder.load(lowering.alias(trips)), limit), Fault.ITERATIONS)
+    builder = lowering.expression()
+    add_loop_nest(
+        lowering, builder, builder.map("add", builder.load(lowering.alias(trips)), builder.data(1, INT64)), trips
+    )
+
+
 def loop(lowering: Lowering, group: Group, op: While) -> None:
     node, carried = group.nodes[0], len(op.body.outputs)
-    variables, counter = _variables(lowering, node.inputs[:carried], node.outputs), _counter(lowering)
+    variables, trips = _variables(lowering, node.inputs[:carried], node.outputs), copied(lowering, constant(0, INT64))
     operands = [*variables, *map(lowering.view, node.inputs[carried:])]
     start, done = lowering.bind(Label()), Label()
     (goes_on,) = lowering.lower_body(lowering, op.condition, operands)
     _jump_unless(lowering, goes_on, done)
-    _require_below(lowering, counter, min(lowering.options.max_iterations, 2**62), Fault.ITERATIONS)
+    _count_trip(lowering, trips)
     _assign(lowering, variables, lowering.lower_body(lowering, op.body, operands), node.outputs)
-    _repeat(lowering, counter, start, done)
+    _jump(lowering, start)
+    lowering.bind(done)
+    lowering.program.loops.append(range(start.position, done.position))
 
 
-def _item(view: View) -> View:
-    return view.strided(view.shape[1:], view.strides[1:])
+def _items(sequence: View) -> Moving:
+    return Moving(sequence.strided(sequence.shape[1:], sequence.strides[1:]), sequence.strides[0])
 
 
-def _stack(
-    lowering: Lowering, stacks: Sequence[View], counter: View, results: Sequence[View], items: Sequence[Value]
+def _as_wanted(lowering: Lowering, item: View, like: Value) -> View:
+    """A scattered item is gathered once, so that no loop inside the body has to do it for each of its trips."""
+    if item.is_dense and item.encoding == lowering.natural(like):
+        return item
+    gathered = View.staggered(item.shape, lowering.natural(like))
+    copy(lowering, lowering.alias(item, like.storage), gathered)
+    return gathered
+
+
+def _trip(
+    lowering: Lowering, body: Graph, variables: Sequence[View], operands: Sequence[View], rows: Sequence[View]
 ) -> None:
-    """Write each of a trip's results into its stack's row."""
-    for stack, result, item in zip(stacks, results, items, strict=True):
-        if item.type.size:
-            builder = lowering.expression()
-            stored = builder.stored(lowering.alias(result, item.storage), stack.encoding)
-            offset = byte_offset(lowering, builder, counter, stack, 0)
-            add_loop_nest(lowering, builder, builder.term("scatter", stack.dtype, offset, stored), _item(stack))
+    """Run the body. Its first results are the new variables, and the others go to the `rows` of their stacks."""
+    carried = len(variables)
+    results = lowering.lower_body(lowering, body, [*variables, *operands], [*[None] * carried, *rows])
+    for item, result, row in zip(body.outputs[carried:], results[carried:], rows, strict=True):
+        copy(lowering, lowering.alias(result, item.storage), row)
+    _assign(lowering, variables, results, body.outputs)
 
 
 def scan(lowering: Lowering, group: Group, op: Scan) -> None:
     node, end = group.nodes[0], op.carried + op.scanned
-    variables, counter = _variables(lowering, node.inputs[: op.carried], node.outputs), _counter(lowering)
+    variables = _variables(lowering, node.inputs[: op.carried], node.outputs)
+    sequences = [lowering.view(value) for value in node.inputs[op.carried : end]]
     stacks = [lowering.place(value) for value in node.outputs[op.carried :]]
-    start, done, rounds = lowering.bind(Label()), Label(), node.inputs[op.carried].shape[0]
-    _require_below(lowering, counter, rounds, done)
-
-    items = []
-    for sequence, item in zip(node.inputs[op.carried : end], op.body.inputs[op.carried : end], strict=True):
-        builder, view = lowering.expression(), lowering.view(sequence)
-        items.append(View.staggered(item.shape, lowering.natural(item)))
-        if item.type.size:
-            offset = byte_offset(lowering, builder, counter, view, 0)
-            builder.define(item, fetch(lowering, builder, item, _item(view), offset))
-            add_loop_nest(lowering, builder, builder.stored(item, items[-1].encoding), items[-1])
-
-    with lowering.repeated(rounds):
-        results = lowering.lower_body(lowering, op.body, [*variables, *items, *map(lowering.view, node.inputs[end:])])
-    _stack(lowering, stacks, counter, results[op.carried :], op.body.outputs[op.carried :])
-    _assign(lowering, variables, results, node.outputs)
-    _repeat(lowering, counter, start, done)
+    with each_part(lowering, sequences[0].shape[0], list(map(_items, [*sequences, *stacks]))) as parts:
+        items, rows = parts.views[: op.scanned], parts.views[op.scanned :]
+        items = [_as_wanted(lowering, *pair) for pair in zip(items, op.body.inputs[op.carried : end], strict=True)]
+        _trip(lowering, op.body, variables, [*items, *map(lowering.view, node.inputs[end:])], rows)
 
 
 def scan_while(lowering: Lowering, group: Group, op: ScanWhile) -> None:
     node = group.nodes[0]
-    variables, counter = _variables(lowering, node.inputs[: op.carried], node.outputs), _counter(lowering)
+    variables = _variables(lowering, node.inputs[: op.carried], node.outputs)
     stacks = [lowering.place(value) for value in node.outputs[op.carried :]]
     for stack, value in zip(stacks, node.outputs[op.carried :], strict=True):
         zeros = lowering.view(constant(0, value.dtype)).strided(stack.shape, (0,) * value.rank)
         copy(lowering, lowering.alias(zeros), stack)
-    start, done = lowering.bind(Label()), Label()
-    _require_below(lowering, counter, op.trips, done)
-    _jump_unless(lowering, variables[0], done)
-    results = lowering.lower_body(lowering, op.body, [*variables, *map(lowering.view, node.inputs[op.carried :])])
-    _stack(lowering, stacks, counter, results[op.carried :], op.body.outputs[op.carried :])
-    _assign(lowering, variables, results, node.outputs)
-    _repeat(lowering, counter, start, done)
+    with each_part(lowering, op.trips, list(map(_items, stacks))) as parts:
+        _jump_unless(lowering, variables[0], parts.end)
+        _trip(lowering, op.body, variables, list(map(lowering.view, node.inputs[op.carried :])), parts.views)

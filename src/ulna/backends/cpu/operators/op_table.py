@@ -7,8 +7,9 @@ from ulna import ops
 from ulna.backends.cpu.attention import lowering as attention
 from ulna.backends.cpu.fourier import lowering as fourier
 from ulna.backends.cpu.lower import movement
+from ulna.backends.cpu.lower.band_ops import LineBuffer, RowBands
 from ulna.backends.cpu.lower.lowering import Lowering
-from ulna.backends.cpu.operators import blocks, control, indexing, linear, reduction, sampling
+from ulna.backends.cpu.operators import blocks, control, indexing, linear, reduction, row_bands, sampling
 from ulna.backends.cpu.passes import normalization, resampling
 from ulna.backends.cpu.passes.operands import (
     all_computable,
@@ -100,8 +101,9 @@ _TABLE: dict[type[Op], Kernel | Expansion] = {
     ops.While: Kernel(control.loop, as_stored, writes="any"),
     ops.Scan: Kernel(control.scan, as_stored, writes="any"),
     ops.ScanWhile: Kernel(control.scan_while, as_stored, writes="any"),
+    RowBands: Kernel(row_bands.row_bands, as_stored, writes="any"),
+    LineBuffer: Kernel(row_bands.line_buffer, as_stored, writes="as read"),
 }
-_CONV = Kernel(linear.conv, product_operands, takes_epilogue=True)
 _POINTWISE = Kernel(movement.pointwise, as_stored, writes="any")
 _PAD_WITH_COPIES = Expansion(resampling.pad_with_copies)
 

@@ -1,7 +1,7 @@
 """Running a large batch a few items at a time.
 
 Layer by layer, a batch of 64 images makes tensors that no cache holds, and needs 64 times the arena. If no op mixes
-the items, the graph is instead lowered for one part of the batch, and the whole step table runs once for each part:
+the items, the graph is instead lowered for one part of the batch, and its steps run once for each part:
 
     x[64] -> conv -> pool -> y[64]    becomes    16 times: x[4] -> conv -> pool -> y[4]; move x and y on by 4 items
 
@@ -10,19 +10,14 @@ show in the results, the part's size follows from the graph alone and never from
 """
 
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-import numpy as np
-
-from ulna.backends.cpu.lower.lowering import Label, Lowering, computed_view, table_for
-from ulna.backends.cpu.lower.movement import copied
+from ulna.backends.cpu.lower.lowering import Lowering
+from ulna.backends.cpu.lower.parts import has_cursors
 from ulna.backends.cpu.passes.operands import sums_integers
-from ulna.backends.cpu.views import View
 from ulna.extents import deferred_int, surely_equal, surely_same
-from ulna.ir import INT32, Graph, Node, Op, Storage, TensorType, Value
+from ulna.ir import Graph, Node, Op, TensorType, Value
 from ulna.limits import MAX_TENSOR_BYTES
-from ulna.native.kernel import NextPart
 from ulna.passes.rewrite import Rewriter, rule, run_passes
 
 _CACHED_BYTES = 128 * 1024
@@ -66,7 +61,8 @@ def split_batch(lowering: Lowering, graph: Graph) -> tuple[Graph, int]:
     batch = graph.inputs[0].shape[0] if graph.inputs and graph.inputs[0].rank else 1
     if batch < 2 or not graph.nodes or not all(_is_batched(x, batch) for x in (*graph.inputs, *graph.outputs)):
         return graph, 1
-    if not all(_op_for_part(node, batch, 1) for node in graph.nodes):
+    edges = len(graph.inputs) + len(graph.outputs)
+    if not has_cursors(lowering, edges) or not all(_op_for_part(node, batch, 1) for node in graph.nodes):
         return graph, 1
     tensor_bytes = tuple(dict.fromkeys(y.type.nbytes for node in graph.nodes for y in node.outputs))
     weight_bytes = sum(x.type.nbytes for node in graph.nodes for x in node.inputs if x.constant)
@@ -82,18 +78,3 @@ def split_batch(lowering: Lowering, graph: Graph) -> tuple[Graph, int]:
         r.sweep([rule(Op, lowers=True)(lambda r, node, _: r.rebuild(node, node.inputs, ops[node]))])
 
     return run_passes(graph, {"split batch": take_one_part}), count
-
-
-@contextmanager
-def each_part(lowering: Lowering, edges: Sequence[View], count: int) -> Iterator[None]:
-    """The steps that are added inside run for each of `count` parts of the caller's tensors."""
-    if surely_equal(count, 1):
-        yield
-        return
-    lowering.program.parts = count
-    left = copied(lowering, lowering.alias(computed_view(TensorType((), Storage(INT32)), np.array, count, INT32)))
-    start = lowering.bind(Label())
-    with lowering.repeated(count):
-        yield
-    sizes = table_for(tuple, [edge.buffer.size for edge in edges])
-    lowering.add(NextPart(), 1, {"counter": left.address, "sizes": sizes, "tensors": len(edges)}, 20, jumps_to=start)
