@@ -264,6 +264,15 @@ def fully_connected(dice):
 
 
 @generator("float32")
+def pruned_weights(dice):
+    depth, outputs, stride = dice.pick(40, 72, 130, 300), dice.pick(24, 33, 64, 100), dice.pick(1, 2)
+    x = dice.tensor((1, dice.between(8, 14) * stride, dice.between(8, 14) * stride, depth))
+    weights, bias = dice.weights((outputs, 1, 1, depth), 0, x, depth // 8)
+    pruned = constant(weights.data * (dice.rng.random(weights.shape) < 1 / 8))
+    return dice.layer(Conv(Window((1, 1), (stride, stride), (1, 1), ((0, 0), (0, 0)))), x, pruned, bias)
+
+
+@generator("float32")
 def one_row_after_a_relu(dice):
     x, shift = dice.tensor((1, dice.pick(*CHANNELS, 300))), dice.pick(0, 0, 9, -9)
     weights = dice.weights((x.shape[1], dice.pick(64, 100, 257)), 1, x, x.shape[1])

@@ -8,6 +8,7 @@ MEANINGS = {
     "gemm_integer_blocks": "A matrix product with weights in blocks, on rows that were rounded to 8 bits",
     "gemm_mmla": "A matrix product with Arm's matrix instructions",
     "gemm_small_n": "A matrix product with few output channels",
+    "gemm_sparse": "A float matrix product that skips the zeros of pruned weights",
     "gemm_transposed": "A few rows times a transposed matrix that is computed at run time",
     "gemm_unpacked": "A few rows times a matrix that is computed at run time",
     "gemm_widened_blocks": "A float matrix product with weights in blocks",

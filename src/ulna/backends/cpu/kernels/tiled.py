@@ -123,6 +123,11 @@ class Walk:
             first.set(wraps.select(self._last, self._first))
             block.set(wraps.select(function.index(0), block.get() + 1))
 
+    @property
+    def tile_count(self) -> Vec:
+        """In the present item."""
+        return self._last - self._first
+
     @contextmanager
     def tiles(self) -> Iterator[None]:
         """Loop over an item's tiles."""

@@ -24,5 +24,6 @@ What happens inside a tile is up to a `Microkernel`. To add one, write its modul
     layer.py        a layer's whole product     block_packing.py  weights that are quantized in blocks
     outliers.py     weights too large for a byte
 
-Arm's matrix unit has a kernel of its own, in `unit/`, which reads the same weights and tables.
+Arm's matrix unit has a kernel of its own, in `unit/`, which reads the same weights and tables. So have
+weights that are mostly zeros, in `sparse/`.
 """
