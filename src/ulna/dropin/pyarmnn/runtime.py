@@ -26,7 +26,6 @@ from ulna.dropin.pyarmnn.options import (
 from ulna.dropin.pyarmnn.profiler import IProfiler
 from ulna.dropin.pyarmnn.tensors import ConstTensor, Tensor, TensorInfo
 from ulna.ir import Array, TensorSpec
-from ulna.tools.conversion import convert
 
 _DELEGATE_NAMES = {
     "NumberOfThreads": "number-of-threads",
@@ -43,6 +42,8 @@ class IOptimizedNetwork:
 
     @as_armnn_error()
     def SerializeToDot(self, fileName: str | os.PathLike[str]) -> None:
+        from ulna.tools import convert  # the tools import Pillow, which would slow every program's start
+
         convert(self._model, fileName, format="dot")
 
 
