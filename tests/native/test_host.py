@@ -11,6 +11,7 @@ from llvmlite.binding import get_host_cpu_features
 import ulna
 from tests.support.commands import INT8
 from tests.support.routines import answers
+from tests.support.systems import needs_linux
 from ulna.jit.targets import TARGETS
 from ulna.jit.targets.x86 import X86
 from ulna.native.features import needed_features
@@ -55,6 +56,7 @@ def test_debugging_prints_the_ir_and_assembly_even_of_cached_code(monkeypatch, c
     assert "ret i32 12345" in ir and "12345" in assembly
 
 
+@needs_linux("system calls")  # Git for Windows has a strace too
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_no_page_is_ever_writable_and_executable(tmp_path):
     subprocess.run([sys.executable, "-c", RUN], check=True)  # libffi maps one such page when llvmlite is imported

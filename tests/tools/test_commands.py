@@ -94,8 +94,8 @@ def test_a_name_stays_text_in_a_drawing(here, awkward, view):
 def test_a_name_stays_text_in_a_c_header(here, awkward):
     output_of(main, "compile", awkward, "-o", "digits")
     assert (here / "digits.o").stat().st_size > 30_000
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
+    if sys.platform == "win32" or not shutil.which("cc"):  # on Windows the object is for MSVC, which `cc` is not
+        pytest.skip("needs a POSIX C compiler")
     (here / "main.c").write_text('#include "digits.h"\nint main(void) { return 0; }\n')
     subprocess.run(["cc", "-Wall", "-Werror", "main.c", "digits.o"], check=True)
 
