@@ -126,12 +126,26 @@ def test_external_data_is_read_from_a_cache_of_links(external, tmp_path):
     assert_is_the_product(snapshot / "m.onnx")
 
 
-@needs_links
 def test_external_data_is_confined_to_the_folder(external, tmp_path):
-    (external("weights").parent / "link").symlink_to(tmp_path / "weights")
-    for location in ("../weights", tmp_path / "weights", "link"):
+    for location in ("../weights", tmp_path / "weights"):
         with pytest.raises(ulna.ModelError, match="outside the model's folder"):
             ulna.load(external(location))
+
+
+@needs_links
+def test_external_data_follows_no_link_out_of_the_folder(external, tmp_path):
+    (external("weights").parent / "link").symlink_to(tmp_path / "weights")
+    with pytest.raises(ulna.ModelError, match="outside the model's folder"):
+        ulna.load(external("link"))
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows' network paths")
+def test_external_data_on_another_machine_is_not_looked_for(external, monkeypatch):
+    path, asked = external(r"\\host.invalid\share\weights"), []
+    with monkeypatch.context() as patch, pytest.raises(ulna.ModelError, match="outside the model's folder"):
+        patch.setattr(type(path), "resolve", lambda self: asked.append(self.drive) or self)
+        ulna.load(path)
+    assert set(asked) == {path.drive}
 
 
 @pytest.mark.parametrize(

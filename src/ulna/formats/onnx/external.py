@@ -82,8 +82,11 @@ class ExternalData:
     def _find(self, location: str) -> _DataFile:
         if self._path is None:
             raise ModelError(f"its data is in the file {location!r}; load the model by its path, not from bytes")
-        path = (self._path.parent / location).resolve()
-        if not any(map(path.is_relative_to, (self._path.parent.resolve(), self._path.resolve().parent))):
+        path, folders = self._path.parent / location, (self._path.parent.resolve(), self._path.resolve().parent)
+        # To resolve a name on another machine, Windows would log in there with the user's credentials.
+        if Path(path.drive) in (Path(folder.drive) for folder in (self._path, *folders)):
+            path = path.resolve()
+        if not any(map(path.is_relative_to, folders)):
             raise ModelError(f"its data file {location!r} is, or links to, one outside the model's folder")
         require(path.is_file(), f"its data file {location!r} is missing; keep it beside the model")
         if path not in self._by_path:
