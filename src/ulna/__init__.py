@@ -30,10 +30,13 @@ __all__ = [
 ]
 
 _HOMES = {"Network": "ulna.network", "Quantization": "ulna.ir", "TensorSpec": "ulna.ir", "open_library": "ulna.library"}
+_PUBLIC_PACKAGES = ("dropin", "tools")
 
 
 def __getattr__(name: str) -> Any:
     """Names are imported on first use, so that `import ulna` doesn't wait for NumPy."""
+    if name in _PUBLIC_PACKAGES:
+        return import_module(f"ulna.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'ulna' has no attribute {name!r}")
     globals()[name] = found = getattr(import_module(_HOMES.get(name, "ulna.runtime")), name)

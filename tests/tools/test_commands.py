@@ -146,6 +146,10 @@ def test_help_imports_nothing_heavy():
     assert b"compile" in subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
 
 
+def test_importing_ulna_is_enough_to_reach_its_tools_and_drop_ins():
+    subprocess.run([sys.executable, "-c", "import ulna; ulna.dropin.install, ulna.tools.run"], check=True)
+
+
 @pytest.mark.parametrize("command", main.commands)
 def test_help_lists_the_values_of_options(command):
     text = "".join(output_of(main, command, "--help").split())

@@ -82,7 +82,7 @@ def _classify(batch: Mapping[str, Any], pickled: bytes) -> dict[str, Any]:
 def on_ray(classifier: Classifier, paths: Sequence[Path], workers: int) -> Iterator[tuple[int, list[int] | str]]:
     """Each picture's index and guesses, in any order. Every node must see the files at the same paths."""
     if not find_spec("ray"):
-        raise OptionError("evaluation on Ray needs the extra: install Ulna with [ray]")
+        raise OptionError("evaluation on Ray needs the package ray; install Ulna's 'ray' extra")
     with _cluster(workers) as ray:
         rows = [{"index": index, "path": os.fsencode(path.absolute())} for index, path in enumerate(paths)]
         dataset = ray.data.from_items(rows, override_num_blocks=-(-len(rows) // _BATCH))
