@@ -104,7 +104,7 @@ def main(models: Sequence[str]) -> None:
     failed = False
     for kernel, cost in costs.most_common():
         is_gemm = isinstance(kernel, Gemm)
-        tile = (kernel.microkernel.rows, kernel.microkernel.valid) if isinstance(kernel, Gemm) else kernel.window
+        tile = (kernel.microkernel.rows, kernel.microkernel.valid) if isinstance(kernel, Gemm) else kernel.tile.window
         for loop in inner_loops(compiler.to_assembly(loader.source(kernel, TARGET), TARGET)):
             spills = [sum(map(bool, map(kind.search, loop))) for kind in (_VECTOR_SPILL, _SCALAR_SPILL)]
             time = cycles(loop)

@@ -1,5 +1,6 @@
 """Depthwise convolution, where each channel has a filter of its own.
 
-There is no sum over channels, so a matrix kernel would waste all lanes but one. Here the lanes are channels, a tile is
-a few neighbouring pixels, and the window is unrolled. `kernel.py` emits that, and `lowering.py` fits it to a layer.
+There is no sum over channels, so a matrix kernel would waste all lanes but one. Here the lanes are channels
+(`block.py`), a tile is a few rows of neighbouring pixels (`tile.py`), and the window is unrolled. `kernel.py` emits
+that, `choice.py` picks the sizes that suit a layer and a target, and `lowering.py` packs the weights and adds the step.
 """

@@ -1,115 +1,69 @@
-"""The depthwise kernel. A tile is a few neighbouring pixels, and a block is one register of channels.
+"""The depthwise kernel: the order of a tile's products, and their code."""
 
-A dot-product instruction sums neighbouring elements, but a channel's taps lie in different pixels. So the inputs of
-`depth` taps are interleaved in registers. With a depth of 2, taps a and b, and channels 0 to 3:
-
-    [a0 a1 a2 a3], [b0 b1 b2 b3]   ->   [a0 b0 a1 b1], [a2 b2 a3 b3]
-
-Neighbouring outputs share the interleaved values, and the instructions that narrow the results undo the
-interleaving's lane order for free.
-"""
-
+from collections import Counter
 from collections.abc import Sequence
-from functools import cache
-from typing import TypeAlias
+from typing import NamedTuple
 
-from ulna.backends.cpu.kernels.tiled import Accumulator, Epilogue, EpilogueEmitter, Walk, part_of_register
+from ulna.backends.cpu.depthwise.block import Block
+from ulna.backends.cpu.depthwise.tile import Filter, Output, Product, Taps, Tile, products
+from ulna.backends.cpu.kernels.tiled import Accumulator, Epilogue, EpilogueEmitter, Pixel, Walk, part_of_register
+from ulna.codegen.formulas import is_slow
 from ulna.jit.language import Module
-from ulna.jit.targets import Mac
-from ulna.jit.targets.portable import interleave_order
-from ulna.jit.values import I16, Pointer, Vec
+from ulna.jit.values import Pointer, Vec
 from ulna.native.kernel import NUMBER, Kernel, Layout
 from ulna.records import record
 
-Taps: TypeAlias = tuple[tuple[int, int], ...]
-"""The row and column of each tap that one product covers."""
+_SLOW_REGISTERS = 4
+"""A slow epilogue waits until this many registers of sums are finished, so that their instructions overlap."""
 
 
-@cache
-def tap_groups(rows: int, columns: int, depth: int) -> tuple[Taps, ...]:
-    """Cover a window with groups of `depth` taps: down the columns, but along left-over rows if that takes fewer.
+class Schedule(NamedTuple):
+    """What stays in registers, and so the order of a tile's products. They come in batches."""
 
-    A tap that stands more than once has its weight only in its first place.
-    """
+    slides: bool
+    """If so, the inputs stay while the window slides along the row, and a batch finishes some pixels of one row.
+    Otherwise the sums stay while the rows of inputs stream past, and a batch uses up some groups of taps."""
+    together: int | None
+    """How many pixels or groups a batch has. They share each load of the weights. With `None` the weights stay in
+    registers too, and a batch is one pixel, or a whole row of groups."""
 
-    def group_from(start: int, extent: int) -> list[int]:
-        """The last group is moved back to end with the window. In a smaller window, the last tap repeats."""
-        first = max(min(start, extent - depth), 0)
-        return [min(first + i, extent - 1) for i in range(depth)]
+    def batches(self, tile: Tile) -> list[list[Product]]:
+        by_taps = sorted(products(tile), key=lambda product: product.taps[::-1])
+        groups = {taps: place for place, taps in enumerate(dict.fromkeys(product.taps for product in by_taps))}
 
-    left_over = rows % depth
-    fewer_along_rows = left_over * -(-columns // depth) < columns
-    rows_down = rows - left_over if fewer_along_rows else rows
-    tops = range(0, rows_down, depth)
-    groups = [tuple((r, c) for r in group_from(top, rows)) for top in tops for c in range(columns)]
-    for r in range(rows_down, rows):
-        groups += [tuple((r, c) for c in group_from(start, columns)) for start in range(0, columns, depth)]
-    return tuple(groups)
+        def batch(product: Product) -> tuple[int, ...]:
+            if self.slides:  # the pixels that share a dilated window's inputs come one after another
+                row, pixel = product.output
+                turn, phase = divmod(pixel, tile.dilation)
+                return phase, turn // (self.together or 1), row
+            last_row, _ = product.taps[-1]
+            return (groups[product.taps] // self.together,) if self.together else (last_row,)
 
-
-def lane_channels(mac: Mac, width: int) -> list[int]:
-    """The channel of each lane of a pixel's sums, for a block of `width` channels."""
-    parts = [list(range(width))]
-    for dtype in {1: (), 2: (mac.x,), 4: (mac.x, I16)}[mac.depth]:  # the rounds of `_interleave`
-        lanes = len(parts[0])
-        orders = [interleave_order(lanes, dtype, high)[::2] for high in (False, True)]
-        parts = [[part[lane] for lane in order] for part in parts for order in orders]
-    return [channel for part in parts for channel in part]
-
-
-def _interleave(taps: Sequence[Vec], lanes: int) -> list[Vec]:
-    """Registers in which each channel's taps are neighbours, each for `lanes` channels."""
-    if len(taps) == 1:
-        return [taps[0].part(start, lanes) for start in range(0, taps[0].lanes, lanes)]
-
-    def zipped(first: Vec, second: Vec) -> list[Vec]:
-        return [first.shuffle(interleave_order(first.lanes, first.dtype, high), second) for high in (False, True)]
-
-    if len(taps) == 2:
-        return zipped(*taps)
-    pairs = zip(zipped(*taps[:2]), zipped(*taps[2:]), strict=True)
-    return [quad.bitcast(taps[0].dtype) for a, b in pairs for quad in zipped(a.bitcast(I16), b.bitcast(I16))]
+        batches: dict[tuple[int, ...], list[Product]] = {}
+        for product in by_taps:
+            batches.setdefault(batch(product), []).append(product)
+        return [batches[key] for key in sorted(batches)]
 
 
 @record
 class Depthwise:
     """`row_bytes` lie between the window's rows in x.
 
-    Weights are laid out `[tile row][plane][group][lane][depth]`, and the planes add up to the real weights.
+    A block's weights are the `excess` registers, and then `[filter][lane][depth]`.
     """
 
-    mac: Mac
-    window: tuple[int, int]
-    planes: int
-    height: int
-    """With 2, the rows are adjacent and one group of taps spans both their windows."""
-    pixels: int
-    width: int
-    """The lanes in a block."""
-    valid: int
-    tap_bytes: int
-    """Between the window's columns in x."""
+    tile: Tile
+    block: Block
+    schedule: Schedule
+    filters: tuple[Filter, ...]
+    excess: tuple[int, ...]
+    """Where a weight is too large for a byte, a further product adds the rest. These are the registers of
+    weights, counted among the filters', that have such a product."""
+    column_bytes: int
+    """Between the columns of x."""
     pixel_bytes: tuple[int, ...]
-    """Between the tile's pixels in x, the output and each strided operand."""
-    spacing: tuple[int, int] | None
-    """If a block holds several pixels that aren't adjacent in x: their channels, and the elements between them."""
+    """Between the tile's pixels in the output and each strided operand."""
     epilogue: Epilogue
-
-    @property
-    def groups(self) -> tuple[Taps, ...]:
-        return tap_groups(self.window[0] + self.height - 1, self.window[1], self.mac.depth)
-
-    def _load(self, place: Pointer) -> Vec:
-        dtype = self.mac.x
-        if self.spacing is None:
-            return place.load(dtype, self.valid).widened(self.width)
-        channels, stride = self.spacing
-        kept = [min(lane, self.valid - 1) for lane in range(self.width)]
-        wanted = [lane // channels * stride + lane % channels for lane in kept]
-        lanes = min(self.width, wanted[-1] + 1)
-        second = wanted[-1] + 1 - lanes  # the two loads overlap, so that neither passes the last element
-        order = [element if element < lanes else element - second + lanes for element in wanted]
-        return place.load(dtype, lanes).shuffle(order, (place + second * dtype.itemsize).load(dtype, lanes))
 
     @property
     def layout(self) -> Layout:
@@ -117,77 +71,104 @@ class Depthwise:
 
     def emit(self, module: Module, name: str) -> None:
         kernel = Kernel(module, name, self.layout, self.epilogue.allow_fma)
-        walk, row_bytes = Walk(kernel, self.epilogue, self.height), kernel.number("row_bytes")
+        walk, row_bytes = Walk(kernel, self.epilogue, self.tile.height), kernel.number("row_bytes")
         with walk.items(), walk.tiles():
-            self._tile(walk, row_bytes)
+            _TileEmitter(self, walk, row_bytes).emit()
         kernel.finish()
 
-    def _tile(self, walk: Walk, row_bytes: Vec) -> None:
-        target, mac, groups = walk.target, self.mac, self.groups
-        lanes = min(target.lanes(mac.accumulator), self.width // mac.depth)
-        parts, first = range(self.width // lanes), walk.x(0)
-        rows = [first + row_bytes * r for r in range(self.window[0] + self.height - 1)]
-        origins = [walk.pixel(row) for row in range(self.height)]
-        emitter = EpilogueEmitter(walk, mac.accumulator, lane_channels(mac, self.width), self.valid)
-        loaded: dict[tuple[int, int], Vec] = {}
-        interleaved: dict[Taps, list[Vec]] = {}
-        weights: dict[int, Vec] = {}
-        accumulators: dict[tuple[int, int], list[Vec]] = {}
 
-        fence, slides = walk.weights, finishes_each_pixel(mac, groups)
-        reloads_weights = not slides and self.window[1] * len(parts) * self.planes > target.registers // 2
+class _TileEmitter:
+    """The code for one tile. Each value is loaded or interleaved when it is first needed."""
 
-        def places(pixel: int, group: int) -> Taps:
-            return tuple((r, pixel * self.pixel_bytes[0] + c * self.tap_bytes) for r, c in groups[group])
+    def __init__(self, spec: Depthwise, walk: Walk, row_bytes: Vec) -> None:
+        target, block = walk.target, spec.block
+        self._spec, self._walk, self._row_bytes, self._mac = spec, walk, row_bytes, block.mac
+        self._lanes, self._parts = block.part_lanes(target), block.parts(target)
+        # x86 runs short of loads first. On Neon, a load of two registers is cheaper than copying those that are kept.
+        self._keeps_columns = not target.multiplies_lanes and target.registers > 16
+        self._epilogue = EpilogueEmitter(
+            walk, block.mac.accumulator, block.channels(), block.valid, self._keeps_columns
+        )
+        self._corner, self._weights_start = walk.x(0), walk.weights
+        self._rows: dict[int, Pointer] = {}
+        self._origins: dict[int, Pixel] = {}
+        self._inputs: dict[tuple[int, int], Vec] = {}
+        self._groups: dict[Taps, list[Vec]] = {}
+        self._weights: dict[int, Vec] = {}
+        self._biases: list[Vec] = []
+        self._sums: dict[Output, list[Vec]] = {}
 
-        def accumulate(row: int, pixel: int, group: int) -> None:
-            nonlocal fence
-            taps = places(pixel, group)
-            if taps not in interleaved:
-                if reloads_weights:
-                    fence = fence.opaque()  # LLVM moves no load of the weights across this
-                    weights.clear()
-                loaded.update({(r, at): self._load(rows[r] + at) for r, at in taps if (r, at) not in loaded})
-                interleaved[taps] = _interleave([loaded[tap] for tap in taps], lanes)
-            if (row, pixel) not in accumulators:
-                biases = (walk.columns + part * lanes * mac.accumulator.itemsize for part in parts)
-                accumulators[row, pixel] = [bias.load(mac.accumulator, lanes) for bias in biases]
-            sums = accumulators[row, pixel]
-            for plane in range(self.planes):
-                start = ((row * self.planes + plane) * len(groups) + group) * len(parts)
-                for part in parts:
-                    if (number := start + part) not in weights:
-                        elements, end = lanes * mac.depth, start + len(parts)
-                        weights[number] = part_of_register(walk.weights, mac.w, number, elements, end, mac.w)
-                    sums[part] = target.multiply_add(mac, sums[part], interleaved[taps][part], weights[number])
+    def emit(self) -> None:
+        spec = self._spec
+        batches = spec.schedule.batches(spec.tile)
+        remaining = Counter(product.output for batch in batches for product in batch)
+        enough = _SLOW_REGISTERS if is_slow(spec.epilogue.expression) else 1
+        for batch in batches:
+            self._emit_batch(batch)
+            remaining.subtract(product.output for product in batch)
+            finished = [output for output in self._sums if not remaining[output]]
+            if len(finished) * self._parts >= enough or batch is batches[-1]:
+                self._finish(finished)
 
-        def finish(outputs: Sequence[tuple[int, int]]) -> None:
-            done = []
-            for row, pixel in outputs:
-                place = tuple(
-                    start + pixel * stride for start, stride in zip(origins[row], self.pixel_bytes[1:], strict=True)
-                )
-                done += [
-                    Accumulator(vector, (place,), part * lanes) for part, vector in enumerate(accumulators[row, pixel])
-                ]
-            emitter.emit(done, together=len(parts))
+    def _emit_batch(self, batch: Sequence[Product]) -> None:
+        slides, together = self._spec.schedule
+        if together:
+            self._weights.clear()
+            batch = sorted(batch, key=lambda product: self._spec.filters.index(product.filter))
+        # Left to itself LLVM would keep all the weights, put off the products, and spill. A store stops it as well.
+        needs_fences = together and not slides
+        if needs_fences:
+            self._weights_start = self._weights_start.opaque()
+        for product in batch:
+            self._accumulate(product)
+            if needs_fences:
+                self._sums[product.output] = [part.opaque() for part in self._sums[product.output]]
 
-        outputs = [(row, pixel) for pixel in range(self.pixels) for row in range(self.height)]
-        if slides:
-            for output in outputs:
-                for group in range(len(groups)):
-                    accumulate(*output, group)
-                finish([output])
-                weights.clear()
-        else:  # all sums stay in registers while the window's rows stream past
-            work = [(row, pixel, group) for row, pixel in outputs for group in range(len(groups))]
-            for row, pixel, group in sorted(work, key=lambda job: places(*job[1:])[::-1]):
-                accumulate(row, pixel, group)
-                if reloads_weights:  # or LLVM puts the products off, and spills what they wait for
-                    accumulators[row, pixel] = [accumulator.opaque() for accumulator in accumulators[row, pixel]]
-            finish(outputs)
+    def _accumulate(self, product: Product) -> None:
+        spec, target = self._spec, self._walk.target
+        if product.taps not in self._groups:
+            self._groups[product.taps] = spec.block.interleave([self._input(*tap) for tap in product.taps], target)
+        if product.output not in self._sums:
+            self._sums[product.output] = self._bias()
+        sums, first = self._sums[product.output], spec.filters.index(product.filter) * self._parts
+        for part, inputs in enumerate(self._groups[product.taps]):
+            excess = [place for place, register in enumerate(spec.excess) if register == first + part]
+            for place in (len(spec.excess) + first + part, *excess):
+                sums[part] = target.multiply_add(self._mac, sums[part], inputs, self._weight(place))
 
+    def _input(self, row: int, column: int) -> Vec:
+        tile, column_bytes = self._spec.tile, self._spec.column_bytes
+        if row not in self._rows:
+            self._rows[row] = self._corner + self._row_bytes * row
+        if (row, column) not in self._inputs:
+            strip_bytes = tile.pixels * tile.steps[1] * column_bytes
+            self._inputs[row, column] = self._spec.block.load(self._rows[row] + column * column_bytes, strip_bytes)
+        return self._inputs[row, column]
 
-def finishes_each_pixel(mac: Mac, groups: Sequence[Taps]) -> bool:
-    """Whether a window's interleaved inputs are few enough to stay in registers as the window slides."""
-    return mac.depth == 4 and len(groups) <= 3
+    def _weight(self, place: int) -> Vec:
+        if place not in self._weights:
+            dtype, count = self._mac.w, len(self._spec.excess) + len(self._spec.filters) * self._parts
+            lanes = self._lanes * self._mac.depth
+            self._weights[place] = part_of_register(self._weights_start, dtype, place, lanes, count, dtype)
+        return self._weights[place]
+
+    def _bias(self) -> list[Vec]:
+        if not (self._biases and self._keeps_columns):
+            dtype, lanes = self._mac.accumulator, self._lanes
+            places = (self._walk.columns + part * lanes * dtype.itemsize for part in range(self._parts))
+            self._biases = [place.load(dtype, lanes) for place in places]
+        return list(self._biases)
+
+    def _pixel(self, row: int, pixel: int) -> Pixel:
+        if row not in self._origins:
+            self._origins[row] = self._walk.pixel(row)
+        pairs = zip(self._origins[row], self._spec.pixel_bytes, strict=True)
+        return tuple(origin + pixel * stride for origin, stride in pairs)
+
+    def _finish(self, outputs: Sequence[Output]) -> None:
+        registers, strips = [], range(self._spec.block.strips)
+        for row, pixel in outputs:
+            pixels = tuple(self._pixel(row, pixel + strip * self._spec.tile.pixels) for strip in strips)
+            parts = enumerate(self._sums.pop((row, pixel)))
+            registers += [Accumulator(sums, pixels, part * self._lanes) for part, sums in parts]
+        self._epilogue.emit(registers, together=self._parts)

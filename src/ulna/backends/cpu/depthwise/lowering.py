@@ -1,90 +1,33 @@
-"""Fitting the depthwise kernel to a convolution."""
+"""Fitting the depthwise kernel to a convolution: its packed weights, and its tables of blocks and tiles."""
 
-import math
 import operator
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
-from ulna.backends.cpu.depthwise.kernel import Depthwise, finishes_each_pixel, lane_channels, tap_groups
+from ulna.backends.cpu.depthwise.choice import Choice, Layer, choose, fitted, tile_rows
+from ulna.backends.cpu.depthwise.kernel import Depthwise
+from ulna.backends.cpu.depthwise.tile import Filter, filters
 from ulna.backends.cpu.lower.lowering import Lowering, aligned_copy, constant_address, cycles_for, table_for
 from ulna.backends.cpu.lower.movement import copied
 from ulna.backends.cpu.lower.tiled import Tiles, as_image, overlapping_starts, two_axes
 from ulna.backends.cpu.matmul.accumulation import AccumulationPlan
 from ulna.backends.cpu.views import View
 from ulna.codegen.formulas import vector_cycles
-from ulna.extents import as_integer, deferred_int, is_free, surely_equal
+from ulna.extents import deferred_int, is_free, surely_equal
 from ulna.ir import Array, Shape
-from ulna.jit.targets import Mac, Target
-from ulna.jit.targets.portable import SEGMENT
+from ulna.jit.targets import Mac
 from ulna.jit.values import I8
+from ulna.memory import ALIGNMENT
 from ulna.ops import Window
 
 MAX_TAPS = 121
 """The window is unrolled, so a larger one goes to the matrix kernel."""
-_MAX_PRODUCTS = 400
-_MAX_PIXELS, _SLIDING_PIXELS = 14, 8
-_CHUNK_BYTES = 16 * 1024
+_CACHED_BYTES = 16 * 1024
 """Of input, to stay in the first cache. The cores that have Neon mostly have twice the room."""
-_TYPICAL_COLUMNS = 56 * 15
-"""What stands for a free width in the cost model."""
-_FREE_PIXELS = (1, 2, 4, 7, 10)
-"""The tiles for a free width, beside the longest. Each is a kernel to compile."""
-
-
-class _Tile(NamedTuple):
-    cycles: float
-    fused: int
-    """How many pixels are treated as one, so that few or odd channels still fill the registers."""
-    pixels: int
-
-
-def _tiles(target: Target, mac: Mac, window: Window, columns: int, channels: int, can_fuse: bool) -> Iterator[_Tile]:
-    """Every tile that fits the registers, with its cycles for a row of the output."""
-    width, stride = target.lanes(mac.x), window.strides[-1]
-    parts, groups = width // target.lanes(mac.accumulator), tap_groups(*two_axes(window.size), mac.depth)
-    if finishes_each_pixel(mac, groups):
-        fitting = _SLIDING_PIXELS
-    else:  # every pixel's accumulators stay in registers, beside the inputs and weights
-        fitting = (target.registers - (16 if mac.depth == 4 else 6)) // parts
-    most_pixels = max(min(fitting, _MAX_PIXELS, _MAX_PRODUCTS // (parts * len(groups))), 1)
-    most_fused = 1
-    if can_fuse and stride <= 2:
-        reach = 2 * width if stride == 1 else width // channels  # strided pixels must come from two loads
-        most_fused = max(min(reach, columns, 4 * width // math.gcd(channels, width), 8 * width // channels), 1)
-    for fused in range(1, most_fused + 1):
-        for pixels in range(1, min(most_pixels, columns // fused) + 1):
-            shared = window.size[-1] - stride if fused == 1 else 0
-            cost = pixels * (1.25 if fused > 1 else 1) + 0.4 * max(shared, 0) + 0.7
-            count = -(-columns // (fused * pixels)) * -(-fused * channels // width)
-            yield _Tile(count * cost * parts * (len(groups) * 0.6 + 1.5), fused, pixels)
-
-
-@lru_cache(maxsize=256)
-def _typical_tiles(target: Target, mac: Mac, window: Window, channels: int, can_fuse: bool) -> tuple[_Tile, ...]:
-    """Those for a free width, each with the cycles of a single tile. They fuse alike, and so share their weights."""
-    tiles = list(_tiles(target, mac, window, _TYPICAL_COLUMNS, channels, can_fuse))
-    alike = [tile for tile in tiles if tile.fused == min(tiles).fused]
-    kept = [tile for tile in alike if tile.pixels in _FREE_PIXELS or tile is alike[-1]]
-    return tuple(t._replace(cycles=t.cycles / -(-_TYPICAL_COLUMNS // (t.fused * t.pixels))) for t in kept)
-
-
-def _best_pixels(tiles: tuple[_Tile, ...], columns: int) -> int:
-    costs = [(-(-columns // (fused * n)) * cycles, n) for cycles, fused, n in tiles if fused * n <= columns]
-    return min(costs)[1]
-
-
-def _choose_tile(target: Target, mac: Mac, window: Window, columns: int, channels: int, can_fuse: bool) -> _Tile:
-    if not is_free(columns):
-        return min(_tiles(target, mac, window, columns, channels, can_fuse))
-    tiles = _typical_tiles(target, mac, window, channels, can_fuse)
-    if columns < tiles[0].fused:
-        tiles = _typical_tiles(target, mac, window, channels, False)
-    cycles, fused, longest = tiles[-1]
-    pixels = deferred_int(_best_pixels, tiles, columns, within=(1, longest))
-    return _Tile(cycles_for(columns, cycles / (fused * longest)), fused, pixels)
+_LONGEST_CHUNK = 1024
+_INSTRUCTIONS_PER_CYCLE = 2.5
 
 
 def _planes(weights: Array, mac: Mac) -> list[Array]:
@@ -95,26 +38,53 @@ def _planes(weights: Array, mac: Mac) -> list[Array]:
     return [plane, *_planes(weights - plane, mac)] if (plane != weights).any() else [plane]
 
 
-def _pack(weights: Array, size: tuple[int, int], height: int, mac: Mac, channels: Array) -> Array:
-    """`[block, tile row, plane, group, lane, depth]` from `weights[tap, channel]`."""
-    groups = tap_groups(size[0] + height - 1, size[1], mac.depth)
-    taps = [tap for group in groups for tap in group]
-    picks = np.full((height, len(taps)), len(weights))  # of the zero that follows the weights
-    for row in range(height):
-        for place, (r, c) in enumerate(taps):
-            if 0 <= r - row < size[0] and taps.index((r, c)) == place:
-                picks[row, place] = (r - row) * size[1] + c
-    grouped = picks.reshape(height, len(groups), mac.depth)
-    planes = np.pad(np.stack(_planes(weights, mac)), ((0, 0), (0, 1), (0, 0)))
-    return aligned_copy(planes[:, grouped][..., channels].transpose(4, 1, 0, 2, 5, 3), mac.w)
+def _registers(weights: Array, arrangements: Sequence[Filter], channels: Array, parts: int) -> Array:
+    """`[block, register, element]` from `weights[tap, channel]`, given the `channels[block, lane]`."""
+    with_zero = np.concatenate([weights, np.zeros_like(weights[:1])])
+    picks = [[len(weights) if tap is None else tap for tap in taps] for taps in arrangements]
+    by_lane = with_zero[np.array(picks)][..., channels].transpose(2, 0, 3, 1)
+    return by_lane.reshape(len(channels), len(arrangements) * parts, -1)
 
 
-def tile_table(shape: Shape, strides: tuple[Shape, ...], height: int, width: int) -> Array:
+def _pack(
+    lowering: Lowering, plan: AccumulationPlan, choice: Choice, arrangements: tuple[Filter, ...], channels: Array
+) -> tuple[Array, tuple[int, ...]]:
+    """Each block's weights, and the kernel's `excess`. Less its zero point, a layer has few weights beyond int8."""
+    parts, how = choice.block.parts(lowering.target), (arrangements, choice.block, choice.fused)
+
+    @cache
+    def planes() -> list[Array]:
+        weights = plan.matrix().transpose(1, 0, 2).reshape(-1, plan.channels)
+        return [_registers(plane, arrangements, channels, parts) for plane in _planes(weights, plan.mac)]
+
+    def excess() -> Array:
+        """The plane and the place of each later register that isn't zero in every block."""
+        is_needed = np.array([plane.any(axis=(0, 2)) for plane in planes()])
+        is_needed[0] = False
+        return np.argwhere(is_needed)
+
+    needed = lowering.derived(plan.weights, ("excess", how), excess)
+
+    def packed() -> Array:
+        extra = [planes()[plane][:, place : place + 1] for plane, place in needed]
+        return aligned_copy(np.concatenate([*extra, planes()[0]], axis=1), plan.mac.w)
+
+    return lowering.derived(plan.weights, how, packed), tuple(needed[:, 1].tolist())
+
+
+def _first_rows(rows: int, height: int, dilation: int) -> Array:
+    if dilation == 1 or height == 1:
+        return overlapping_starts(rows, height)
+    phases = [range(phase, rows, dilation) for phase in range(dilation)]
+    return np.sort(np.concatenate([own.start + dilation * overlapping_starts(len(own), height) for own in phases]))
+
+
+def tile_table(shape: Shape, strides: tuple[Shape, ...], height: int, width: int, dilation: int) -> Array:
     """`[tile, tensor, row]`: where each row of each tile starts, in images that have these byte `strides`."""
     images, rows, columns = shape[:3]
     between_images, between_rows, between_columns = np.array(strides, np.int32).T[:3, :, None]
-    tile_rows = overlapping_starts(rows, height).astype(np.int32)[:, None, None] + np.arange(height, dtype=np.int32)
-    down = np.arange(images, dtype=np.int32)[:, None, None, None] * between_images + tile_rows * between_rows
+    own_rows = (_first_rows(rows, height, dilation)[:, None, None] + dilation * np.arange(height)).astype(np.int32)
+    down = np.arange(images, dtype=np.int32)[:, None, None, None] * between_images + own_rows * between_rows
     across = overlapping_starts(columns, width).astype(np.int32)[:, None, None] * between_columns.repeat(height, 1)
     # NumPy is quick only along a long last axis, so each row of tiles is one.
     offsets = np.tile(down.reshape(-1, len(strides) * height), len(across))
@@ -122,8 +92,28 @@ def tile_table(shape: Shape, strides: tuple[Shape, ...], height: int, width: int
     return offsets.reshape(-1, len(strides), height)
 
 
-def _chunk(tiles: int, tile_bytes: int, cached_bytes: int, threads: int) -> int:
-    return min(max(cached_bytes // tile_bytes, 1), -(-tiles // threads))
+def _cached_tiles(layer: Layer, choice: Choice, pixel_bytes: int) -> int:
+    """How many tiles a block can do in a row, before the next block would miss the cache lines that they share."""
+    block, itemsize = choice.block, layer.mac.x.itemsize
+    if block.valid * itemsize == ALIGNMENT and pixel_bytes % ALIGNMENT == 0:  # they share none
+        return _LONGEST_CHUNK
+    # A block touches two lines of a pixel at most, but pixels a power of two apart can use only some of the sets.
+    touched_bytes = min(max(2 * ALIGNMENT, pixel_bytes & -pixel_bytes), layer.channels * itemsize)
+    input_rows = (choice.tile.height - 1) * layer.strides[0] + layer.window[0]
+    cached_bytes = 2 * _CACHED_BYTES if layer.target.multiplies_lanes else _CACHED_BYTES
+    return max(cached_bytes // (input_rows * choice.columns * layer.strides[1] * touched_bytes), 1)
+
+
+def _chunk(tiles: int, cached_tiles: int, threads: int) -> int:
+    return min(cached_tiles, -(-tiles // threads))
+
+
+def _tiles(layer: Layer, choice: Choice, views: Sequence[View], cached_tiles: int, threads: int) -> Tiles:
+    """`views` are the corners of the windows in x, and then the output and the strided operands."""
+    shape, height, dilation = views[0].shape, choice.tile.height, layer.dilations[0]
+    table = table_for(tile_table, shape, tuple(view.byte_strides for view in views), height, choice.columns, dilation)
+    count = shape[0] * tile_rows(shape[1], height, dilation) * -(-shape[2] // choice.columns)
+    return Tiles(table, count, deferred_int(_chunk, count, cached_tiles, threads, within=(1, cached_tiles)))
 
 
 def add_depthwise(lowering: Lowering, plan: AccumulationPlan, window: Window, x: View) -> None:
@@ -132,50 +122,34 @@ def add_depthwise(lowering: Lowering, plan: AccumulationPlan, window: Window, x:
     results = plan.results(builder, builder.term("input", mac.accumulator))
     if is_free(as_image(x).strides[2]):  # the kernel's code has the distance between taps
         x = copied(lowering, lowering.alias(x))
-    x, tensors = as_image(x), [as_image(view) for view in results.tensors]
-    batch, rows, columns, channels = tensors[0].shape
+    views = [as_image(view) for view in (x, *results.tensors)]
     size, strides, dilations = map(two_axes, (window.size, window.strides, window.dilations))
+    if size[1] == 1 and surely_equal(views[1].shape[2], 1) and not any(is_free(view.strides[1]) for view in views):
+        views = [view.transpose((0, 2, 1, 3)) for view in views]  # a tile is long along the rows, so a column is one
+        size, strides, dilations = size[::-1], strides[::-1], dilations[::-1]
+    x, *tensors = views
+    batch, rows, columns, channels = tensors[0].shape
 
-    can_fuse = all(surely_equal(view.strides[2], channels) and view.has_dense_channels for view in (x, *tensors))
-    can_fuse &= all(operand.kind != "uniform" for operand in results.epilogue.operands)
-    row_cycles, fused, pixels = _choose_tile(target, mac, window, columns, channels, can_fuse)
-    if any(is_free(view.strides[2]) for view in tensors):  # and that between a tile's pixels
-        pixels = 1
-    height = 2 if size[0] < mac.depth and strides[0] == dilations[0] == 1 and rows > 1 else 1
-    valid = min(fused * channels, target.lanes(mac.x))
-    width = max(1 << (valid - 1).bit_length(), SEGMENT // mac.x.itemsize)
-    starts = overlapping_starts(fused * channels, valid)
-    lanes = (starts[:, None] + np.minimum(lane_channels(mac, width), valid - 1)) % channels
-    packed = lowering.derived(
-        plan.weights,
-        (mac, height, fused, width),
-        lambda: _pack(plan.matrix().transpose(1, 0, 2).reshape(-1, channels), size, height, mac, lanes),
-    )
+    is_dense = all(surely_equal(view.strides[2], channels) and view.has_dense_channels for view in views)
+    is_dense &= all(operand.kind != "uniform" for operand in results.epilogue.operands)
+    layer = Layer(target, mac, size, strides, dilations, channels, is_dense)
+    has_fixed_pixels = not any(is_free(view.strides[2]) for view in tensors)  # the code has that distance too
+    instructions, choice = choose(layer, rows, columns if has_fixed_pixels else 1)
+    arrangements, cached_tiles = filters(choice.tile), _cached_tiles(layer, choice, x.byte_strides[2])
+    tile, block, schedule, fused = choice = fitted(choice, rows, columns if has_fixed_pixels else 1)
 
-    x_starts = x.strided(tensors[0].shape, list(map(operator.mul, x.strides, (1, *strides, 1))))
-    blocks = [starts * x.dtype.itemsize, np.arange(len(starts)) * packed[0].nbytes]
-    blocks += [starts * (view.byte_strides[3] if fused == 1 else view.dtype.itemsize) for view in tensors]
-    all_strides = tuple(view.byte_strides for view in (x_starts, *tensors))
-    count = batch * -(-rows // height) * -(-columns // (fused * pixels))
-    tile_bytes = pixels * fused * channels * x.dtype.itemsize * (size[0] * strides[1] + height)
-    cached_bytes = 2 * _CHUNK_BYTES if target.multiplies_lanes else _CHUNK_BYTES
-    chunk = deferred_int(_chunk, count, tile_bytes, cached_bytes, lowering.options.threads, within=(1, cached_bytes))
-    tiles = Tiles(table_for(tile_table, x_starts.shape, all_strides, height, fused * pixels), count, chunk)
-    kernel = Depthwise(
-        mac,
-        size,
-        planes=packed.shape[2],
-        height=height,
-        pixels=pixels,
-        width=width,
-        valid=valid,
-        tap_bytes=x.byte_strides[2] * dilations[1],
-        pixel_bytes=tuple(0 if surely_equal(pixels, 1) else own[2] * fused for own in all_strides),
-        spacing=(channels, x_starts.strides[2]) if fused > 1 and strides[1] > 1 else None,
-        epilogue=results.epilogue,
-    )
-    arguments = results.arguments(x, constant_address(packed), results.blocks(lanes, blocks), tiles)
+    starts = overlapping_starts(fused * channels, block.valid)
+    lanes = (starts[:, None] + np.minimum(block.channels(), block.valid - 1)) % channels
+    packed, excess = _pack(lowering, plan, choice, arrangements, lanes)
+    offsets = [starts * x.dtype.itemsize, np.arange(len(starts)) * packed[0].nbytes]
+    offsets += [starts * (view.byte_strides[3] if fused == 1 else view.dtype.itemsize) for view in tensors]
+    corners = x.strided(tensors[0].shape, list(map(operator.mul, x.strides, (1, *strides, 1))))
+    tiles = _tiles(layer, choice, [corners, *tensors], cached_tiles, lowering.options.threads)
+
+    pixel_bytes = tuple(view.byte_strides[2] * fused if has_fixed_pixels else 0 for view in tensors)
+    kernel = Depthwise(tile, block, schedule, arrangements, excess, x.byte_strides[2], pixel_bytes, results.epilogue)
+    arguments = results.arguments(x, constant_address(packed), results.blocks(lanes, offsets), tiles)
     arguments["row_bytes"] = x.byte_strides[1] * dilations[0]
     epilogue_cycles = channels / target.lanes(mac.accumulator) * vector_cycles(results.epilogue.expression) / 2
-    cycles = batch * rows * (as_integer(row_cycles) + cycles_for(columns, epilogue_cycles))
+    cycles = cycles_for(batch * rows * columns, instructions / _INSTRUCTIONS_PER_CYCLE + epilogue_cycles)
     lowering.add(kernel, tiles.chunks * len(starts), arguments, cycles, macs=plan.group.nodes[0].macs)

@@ -1,0 +1,193 @@
+"""Choosing a layer's block, tile and schedule: what fits the registers, and of that what takes fewest instructions."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from ulna.backends.cpu.depthwise.block import Block
+from ulna.backends.cpu.depthwise.kernel import Schedule
+from ulna.backends.cpu.depthwise.tile import Tile, filters, products
+from ulna.extents import deferred_int, is_free, minimum
+from ulna.jit.targets import Mac, Target
+from ulna.jit.targets.portable import SEGMENT
+from ulna.memory import ALIGNMENT
+
+_HEIGHTS = (1, 2, 3, 4, 7)
+_MAX_PIXELS, _MAX_SUMS, _MAX_PRODUCTS = 14, 64, 700
+"""Of a tile, with the last two counted in registers. Larger tiles gain little, and take longer to compile."""
+_TYPICAL_ROWS, _TYPICAL_COLUMNS = 58, 56 * 15
+"""What stand for free extents. No tile taller than two rows divides the first, and most widths divide the second."""
+_FREE_PIXELS = (1, 2, 4, 7, 10)
+"""The tiles for a free width, beside the longest. Each is a kernel to compile."""
+
+
+class Layer(NamedTuple):
+    """What the choice depends on, besides the output's rows and columns."""
+
+    target: Target
+    mac: Mac
+    window: tuple[int, int]
+    strides: tuple[int, int]
+    dilations: tuple[int, int]
+    channels: int
+    is_dense: bool
+    """Whether each pixel's channels run on into the next pixel's, in every tensor."""
+
+    def tile(self, height: int, pixels: int, fused: int = 1) -> Tile:
+        steps = (self.strides[0], self.strides[1] * fused)
+        return Tile(self.window, self.mac.depth, height, pixels, steps, self.dilations[1])
+
+
+class Choice(NamedTuple):
+    tile: Tile
+    block: Block
+    schedule: Schedule
+    fused: int
+    """How many pixels are treated as one, so that few or odd channels still fill the registers."""
+
+    @property
+    def columns(self) -> int:
+        """Of the output, for each tile."""
+        return self.tile.pixels * self.fused * self.block.strips
+
+
+class _Fit(NamedTuple):
+    """How tiles of some height use the registers."""
+
+    schedule: Schedule
+    lanes: int
+    """The most in a block."""
+    pixels: int
+    """The most in a tile."""
+
+
+def _sliding(layer: Layer, height: int) -> _Fit | None:
+    """For integers, whose chains of sums have little latency, if the inputs of a column of outputs fit."""
+    target, mac = layer.target, layer.mac
+    lanes, inputs = target.lanes(mac.x), len({product.taps for product in products(layer.tile(height, 1))})
+    if mac.accumulator.kind == "f" or target.registers < 32:
+        return None
+    if not target.multiplies_lanes:  # the weights are operands in memory, and the epilogue's columns take 12 registers
+        return _Fit(Schedule(slides=True, together=1), lanes, 8) if mac.depth == 4 and inputs <= 3 else None
+    # On Neon every load is an instruction. Blocks of 8 channels leave room for the weights, or for sharing them.
+    registers, weights = 8 * mac.depth * mac.x.itemsize // SEGMENT, len(filters(layer.tile(height, mac.depth)))
+    if (inputs + weights) * registers <= 24:
+        return _Fit(Schedule(slides=True, together=None), 8, _MAX_PIXELS)
+    if mac.depth == 4 and inputs * registers <= 18:
+        return _Fit(Schedule(slides=True, together=2), 8, _MAX_PIXELS)
+    return None
+
+
+def _streaming(layer: Layer, height: int) -> _Fit | None:
+    """The weights stay too, if that leaves half the registers for sums. A taller tile is of use only then."""
+    target, mac, (rows, columns) = layer.target, layer.mac, layer.window
+    lanes = target.lanes(mac.x)
+    parts, half = lanes // target.lanes(mac.accumulator), target.registers // 2
+    open_rows = min(height, -(-rows // layer.strides[0]))  # of the output, while a row of inputs passes
+    pixels = ((target.registers - 3) // (open_rows * parts)) - columns
+    if parts == 1 and pixels * height >= half:
+        return _Fit(Schedule(slides=False, together=None), lanes, pixels)
+    return _Fit(Schedule(slides=False, together=(half - 4) // parts), lanes, half // parts) if height == 1 else None
+
+
+@lru_cache(maxsize=256)
+def _fits(layer: Layer) -> dict[int, _Fit]:
+    """For each height. Rows of outputs share inputs only if their windows overlap."""
+    overlaps = layer.window[0] > layer.strides[0] and 1 in (layer.strides[0], layer.dilations[0])
+    fits = {height: _sliding(layer, height) or _streaming(layer, height) for height in (_HEIGHTS if overlaps else [1])}
+    return {height: fit for height, fit in fits.items() if fit}
+
+
+def _blocks(layer: Layer, lanes: int, columns: int) -> Iterator[tuple[int, Block]]:
+    """Each way to fill `lanes`, with its number of fused pixels."""
+    mac, channels, stride = layer.mac, layer.channels, layer.strides[1]
+    most_fused = 1
+    if layer.is_dense and stride <= 2:
+        reach = 2 * lanes if stride == 1 else lanes // channels  # strided pixels must come from two loads
+        most_fused = max(min(reach, columns, 4 * lanes // math.gcd(channels, lanes), 8 * lanes // channels), 1)
+    narrowest = min(lanes, SEGMENT // mac.x.itemsize)
+    for fused in range(1, most_fused + 1):
+        valid = min(fused * channels, lanes)
+        spacing = (channels, channels * stride) if fused > 1 and stride > 1 else None
+        yield fused, Block(mac, max(1 << (valid - 1).bit_length(), narrowest), valid, spacing=spacing)
+    if mac.depth > 1 and lanes > narrowest and channels >= lanes // 2 and columns > 1:
+        yield 1, Block(mac, lanes, lanes // 2, strips=2)
+
+
+def _tile_instructions(layer: Layer, choice: Choice, groups: int) -> float:
+    """An estimate, for one block. Each output has `groups` products."""
+    target, tile, block = layer.target, choice.tile, choice.block
+    (rows, columns), (row_step, column_step) = tile.window, tile.steps
+    parts, block_bytes = block.parts(target), block.width // block.strips * block.mac.x.itemsize
+    input_rows = (tile.height - 1) * row_step + rows
+    input_rows += input_rows % 2 * (tile.depth == 4)  # they are interleaved in pairs
+    input_columns = min((tile.pixels - 1) * column_step + (columns - 1) * tile.dilation + 1, tile.pixels * columns)
+    each_input = 1 + math.log2(tile.depth) * parts / tile.depth + 2 * (block.strips > 1 or block.spacing is not None)
+    if layer.channels * block.mac.x.itemsize % block_bytes:  # some loads and stores cross the edge of a cache line
+        each_input += 0.7 * block_bytes / ALIGNMENT
+    each_output = (groups + 3) * parts + block.strips
+    return tile.height * tile.pixels * each_output + input_rows * input_columns * each_input + groups * parts + 10
+
+
+def tile_rows(rows: int, height: int, dilation: int) -> int:
+    """How many tiles cover the rows. A tile's own rows are `dilation` apart, as its windows' rows are."""
+    if dilation == 1 or height == 1:
+        return -(-rows // height)
+    return sum(-(-len(range(phase, rows, dilation)) // height) for phase in range(dilation))
+
+
+def _candidates(layer: Layer, rows: int, columns: int) -> Iterator[tuple[float, Choice]]:
+    """Each with its instructions for an image."""
+    target, groups = layer.target, len(filters(layer.tile(1, 1)))
+    for height, fit in _fits(layer._replace(channels=0, is_dense=False)).items():
+        if height > max(rows // layer.dilations[0], 1):
+            continue
+        down = tile_rows(rows, height, layer.dilations[0])
+        for fused, block in _blocks(layer, fit.lanes, columns):
+            outputs = min(_MAX_SUMS, _MAX_PRODUCTS // groups) // block.parts(target)
+            pixel_columns = fused * block.strips
+            most = max(min(fit.pixels, _MAX_PIXELS, outputs // height, columns // pixel_columns), 1)
+            across = -(-columns // (most * pixel_columns))
+            pixels = min(-(-columns // (across * pixel_columns)), most)
+            choice = Choice(layer.tile(height, pixels, fused), block, fit.schedule, fused)
+            blocks = -(-fused * layer.channels // block.valid)
+            yield down * across * blocks * _tile_instructions(layer, choice, groups), choice
+
+
+@lru_cache(maxsize=256)
+def _best(layer: Layer, rows: int, columns: int, tallest: int, strips: int) -> tuple[float, Choice]:
+    """With its instructions for each pixel of the output."""
+    allowed = [
+        c for c in _candidates(layer, rows, columns) if c[1].tile.height <= tallest and c[1].block.strips <= strips
+    ]
+    instructions, choice = min(allowed, key=lambda candidate: candidate[0])
+    return instructions / (rows * columns), choice
+
+
+def _pixels_for(columns: int, fused: int, longest: int) -> int:
+    """The tile for a free width. Starting a tile costs about as much as a pixel."""
+    lengths = [n for n in (*_FREE_PIXELS, longest) if n <= min(longest, columns // fused)]
+    return min(lengths, key=lambda n: -(-columns // (fused * n)) * (n + 1))
+
+
+def choose(layer: Layer, rows: int, columns: int) -> tuple[float, Choice]:
+    """The choice for typical sizes where extents are free, and its instructions for each pixel of the output."""
+    tallest = max(_HEIGHTS) if not is_free(rows) else 2 if layer.dilations[0] == 1 else 1
+    typical_rows = _TYPICAL_ROWS if is_free(rows) else int(rows)
+    if not is_free(columns):
+        return _best(layer, typical_rows, int(columns), tallest, 2)
+    best = _best(layer, typical_rows, _TYPICAL_COLUMNS, tallest, 1)
+    if columns < best[1].fused:
+        return _best(layer._replace(is_dense=False), typical_rows, _TYPICAL_COLUMNS, tallest, 1)
+    return best
+
+
+def fitted(choice: Choice, rows: int, columns: int) -> Choice:
+    """With a tile that follows the shape, where extents are free. It needs no filter that the choice doesn't."""
+    tile = choice.tile
+    if is_free(columns):
+        tile = tile._replace(
+            pixels=deferred_int(_pixels_for, columns, choice.fused, tile.pixels, within=(1, tile.pixels))
+        )
+    return choice._replace(tile=tile._replace(height=minimum(rows, tile.height)))
