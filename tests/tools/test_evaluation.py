@@ -105,5 +105,5 @@ def test_ray_gives_the_same_result(folder, monkeypatch):
 
 @pytest.mark.skipif(find_spec("ray") is not None, reason="Ray is installed")
 def test_ray_is_asked_for_by_name(digits):
-    with pytest.raises(ulna.OptionError, match=r"\[ray\]"):
+    with pytest.raises(ulna.OptionError, match="'ray' extra"):
         tools.evaluate(digits, SAMPLES, ray=True)
