@@ -47,21 +47,21 @@ class _Drawing:
         self.ids = (f"n{number}" for number in count())
 
     def lines(self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> Iterator[str]:
-        makers: dict[Value, str] = {}
+        producers: dict[Value, str] = {}
 
         def edge(value: Value, reader: str) -> str:
-            return f"{makers[value]} -> {reader} [label={_label(f' {value.type}')}];"
+            return f"{producers[value]} -> {reader} [label={_label(f' {value.type}')}];"
 
         def port(role: str, number: int, name: str | None, *more: str) -> tuple[str, str]:
             own = next(self.ids)
             return own, f"{own} [shape=ellipse, fillcolor=white, label={_label(name or f'{role} {number}', *more)}];"
 
         for number, (value, name) in enumerate(zip_longest(graph.inputs, input_names[: len(graph.inputs)])):
-            makers[value], line = port("input", number, name or value.name)
+            producers[value], line = port("input", number, name or value.name)
             yield line
         for node in graph.nodes:
             own = next(self.ids)
-            makers.update(dict.fromkeys(node.outputs, own))
+            producers.update(dict.fromkeys(node.outputs, own))
             yield self._box(own, node)
             yield from (edge(value, own) for value in node.inputs if not value.constant)
             for number, body in enumerate(node.op.bodies):
@@ -71,7 +71,8 @@ class _Drawing:
                 yield from (f"  {line}" for line in self.lines(body, (), ()))
                 yield f"}} {own} -> {anchor} [style=dashed, arrowhead=none];"
         for number, (value, name) in enumerate(zip_longest(graph.outputs, output_names[: len(graph.outputs)])):
-            own, line = port("output", number, name, *[f"constant {value.type}"] * bool(value.constant))
+            notes = [f"constant {value.type}"] if value.constant else []
+            own, line = port("output", number, name, *notes)
             yield line
             if not value.constant:
                 yield edge(value, own)

@@ -46,6 +46,11 @@ def with_rank(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
+def along_axis(extent: int, axis: int, rank: int) -> Shape:
+    """The shape in which a vector of `extent` broadcasts along `axis` of a tensor of `rank`."""
+    return (extent, *[1] * (rank - 1 - axis % rank))
+
+
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 

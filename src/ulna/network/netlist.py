@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -10,6 +9,7 @@ from typing import TypeAlias
 from ulna.errors import ModelError, UnsupportedError
 from ulna.frontend.imported import ImportedGraph, ImportedModel, Key, Layer, Port
 from ulna.frontend.names import Names
+from ulna.frontend.ordering import topologically_sorted
 from ulna.ir import TensorSpec, TensorType, Value
 from ulna.limits import MAX_NODES
 from ulna.network.descriptor import Copying, Descriptor, Slot
@@ -86,7 +86,8 @@ class Netlist:
             return [replace(x, name=names.take(x.name or f"{role}{x.id}")) for x in bindings]
 
         names = Names()
-        vertices = [replace(v, name=names.take(v.name or v.descriptor.kind)) for v in _sorted(self.vertices)]
+        ordered = topologically_sorted(self.vertices)
+        vertices = [replace(vertex, name=names.take(vertex.name or vertex.descriptor.kind)) for vertex in ordered]
         return Netlist(named(self.inputs, "input"), vertices, named(self.outputs, "output"))
 
     def imported(self, format: str) -> ImportedNetlist:
@@ -136,27 +137,6 @@ def _inferred_shapes(imported_graph: ImportedGraph) -> dict[Key, tuple[int | Non
             raise UnsupportedError(f"layer {layer.name!r} needs a declared shape, since it depends on data") from None
     free = any(port.stored_shape for port in imported_graph.inputs)
     return {key: (None,) * value.rank if free else value.shape for key, value in tensors.items()}
-
-
-def _sorted(vertices: Sequence[Vertex]) -> list[Vertex]:
-    """The given order, but that each vertex comes after those that it reads."""
-    producers = {slot: index for index, vertex in enumerate(vertices) for slot in vertex.outputs}
-    readers: list[list[int]] = [[] for _ in vertices]
-    waiting = [0] * len(vertices)
-    for index, vertex in enumerate(vertices):
-        for producer in {producers[x] for x in vertex.inputs if isinstance(x, Slot) and x in producers}:
-            readers[producer].append(index)
-            waiting[index] += 1
-    ready, order = [index for index, count in enumerate(waiting) if not count], []
-    while ready:
-        order.append(done := heapq.heappop(ready))
-        for index in readers[done]:
-            waiting[index] -= 1
-            if not waiting[index]:
-                heapq.heappush(ready, index)
-    if stuck := [vertex.name for vertex, count in zip(vertices, waiting, strict=True) if count]:
-        raise ModelError(f"layer {stuck[0]!r} lies on or after a cycle")
-    return [vertices[index] for index in order]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from ulna.extents import surely_equal
-from ulna.ir import Array, Op, Permuted, Shape, Split, TensorType
+from ulna.ir import Array, Op, Permuted, Shape, Split, TensorType, along_axis
 from ulna.ops.checks import float_storage, moved_storage, require
 from ulna.ops.families import before_transpose, with_item
 from ulna.records import record
@@ -71,7 +71,7 @@ class Resize(Op):
         for axis, (old, new) in enumerate(zip(x.shape, self.shape, strict=True)):
             if old != new:
                 first, second, share = self.samples(old, new)
-                share = share.reshape(-1, *[1] * (x.ndim - axis - 1))
+                share = share.reshape(along_axis(-1, axis, x.ndim))
                 near, far = x.take(first, axis), x.take(second, axis)
                 x = near * (1 - share) + far * share if self.method == "linear" else near
         return x

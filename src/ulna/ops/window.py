@@ -86,8 +86,12 @@ class Window:
         """How many times the window fits along each spatial axis of `x`."""
         require(x.rank == len(self.size) + 2, f"a {len(self.size)}-D window can't slide over {list(x.shape)}")
         require(all(pad >= 0 for pair in self.pads for pad in pair), "padding can't be negative")
-        padded = self.padded(x.shape[1:-1])
-        require_size((x.shape[0], *padded, x.shape[-1]), x.dtype)
+        require_size((x.shape[0], *self.padded(x.shape[1:-1]), x.shape[-1]), x.dtype)
+        return self.positions_over(x.shape[1:-1])
+
+    def positions_over(self, extents: Sequence[int]) -> Shape:
+        """As `positions`, for an image of `extents`."""
+        padded = self.padded(extents)
         if any(n < span for n, span in zip(padded, self.spans, strict=True)):
             raise ModelError(f"a window of {list(self.spans)} is larger than its padded input, {list(padded)}")
         return tuple((n - span) // s + 1 for n, span, s in zip(padded, self.spans, self.strides, strict=True))

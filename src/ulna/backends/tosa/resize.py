@@ -3,12 +3,10 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from ulna.backends.tosa.movement import take
 from ulna.backends.tosa.numbers import Operand, in_8_bits, narrow, store
 from ulna.backends.tosa.tensor import Tensor, shape_operand
-from ulna.ir import FLOAT32, INT8, INT32, Node, Shape
+from ulna.ir import FLOAT32, INT8, INT32, Node, Shape, along_axis
 from ulna.ops import Resize
 
 
@@ -64,7 +62,7 @@ def _resample(op: Resize, x: Tensor) -> Tensor:
     for axis, (old, new) in enumerate(zip(x.shape, op.shape, strict=True)):
         if old != new:
             first, second, share = op.samples(old, new)
-            share, near = np.reshape(share, (-1, *[1] * (x.rank - axis - 1))), take(x, axis, first)
+            share, near = share.reshape(along_axis(-1, axis, x.rank)), take(x, axis, first)
             x = near * (1 - share) + take(x, axis, second) * share if linear else near
     return x
 

@@ -15,8 +15,12 @@ FLOAT, INT, STRING, TENSOR, GRAPH, FLOATS, INTS, STRINGS, SPARSE_TENSOR = *range
 
 def value_of(attribute: schema.Attribute, tensors: TensorReader, read_body: Callable[[schema.Graph], object]) -> object:
     kind = attribute.type
-    if kind in (INT, FLOAT, STRING):
-        return attribute.i if kind == INT else attribute.f if kind == FLOAT else attribute.s
+    if kind == INT:
+        return attribute.i
+    if kind == FLOAT:
+        return attribute.f
+    if kind == STRING:
+        return attribute.s
     if kind in (INTS, STRINGS):
         return tuple(attribute.ints if kind == INTS else attribute.strings)
     if kind == FLOATS:

@@ -32,7 +32,7 @@ class Body(Subgraph):
         return replace(self, outer=outer)
 
     def as_function(self, role: str) -> tuple[Function, list[Value]]:
-        """A function of its inputs and then of some values from outside, and those values."""
+        """A function of its inputs and then of the variables that it captures, and those variables."""
         outer, constants = variables_and_constants(self.captures)
         function = Function(role, [*self.inputs, *outer], self.outputs, self.layers, {**constants, **self.constants})
         return function, list(outer.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -89,25 +90,21 @@ def _stacked(form: Form, items: Sequence[Array]) -> tuple[Form, Array]:
 
 def trip_function(b: Builder, body: Body) -> tuple[Function, list[Value]]:
     """For `TripByTrip`: the function, and the values from outside that it takes."""
-    outer, constants = variables_and_constants(body.captures)
     start = helper_layer(b, [_INDEX_KEY], body.inputs[:2], partial(index_and_flag, ranks=body.ranks))
-    inputs, outputs = [_INDEX_KEY, *body.inputs[2:], *outer], [*body.outputs[1:], body.outputs[0]]
-    layers = [start, *body.layers]
-    return Function("trip", inputs, outputs, layers, {**constants, **body.constants}), list(outer.values())
+    inputs, outputs = (_INDEX_KEY, *body.inputs[2:]), (*body.outputs[1:], body.outputs[0])
+    return replace(body, inputs=inputs, outputs=outputs, layers=(start, *body.layers)).as_function("trip")
 
 
 def scan_function(b: Builder, body: Body, count: int) -> tuple[Function, list[Value]]:
     """As `trip_function`, for a Scan of `count` variables. Its sequences come before the values from outside."""
-    outer, constants = variables_and_constants(body.captures)
     sequences = [("sequence", key) for key in body.inputs[count:]]
 
     def items(inner: Builder, index: Value, *scanned: Value) -> list[Value]:
         return [*(inner.gather(x, index, 0) for x in scanned), constant(True)]
 
     start = helper_layer(b, [_INDEX_KEY, *sequences], [*body.inputs[count:], _RUNNING_KEY], items)
-    inputs, outputs = [_INDEX_KEY, *body.inputs[:count], *sequences, *outer], [*body.outputs, _RUNNING_KEY]
-    layers = [start, *body.layers]
-    return Function("trip", inputs, outputs, layers, {**constants, **body.constants}), list(outer.values())
+    inputs, outputs = (_INDEX_KEY, *body.inputs[:count], *sequences), (*body.outputs, _RUNNING_KEY)
+    return replace(body, inputs=inputs, outputs=outputs, layers=(start, *body.layers)).as_function("trip")
 
 
 @record
@@ -151,8 +148,9 @@ def batch_function(b: Builder, body: Body, count: int, step: Step) -> tuple[Func
             return builder.map("and", running, builder.map("less", index, limit))
 
         def trip(builder: Builder, state: Sequence[Value]) -> list[Value]:
-            again, results = step(closed, builder, state[1], state[3 : 3 + count])
-            following = builder.add(state[1], 1)
+            _, index, _, *variables = state
+            again, results = step(closed, builder, index, variables)
+            following = builder.add(index, 1)
             return [goes_on(builder, following, again), following, again, *results]
 
         return inner.scan_while(trip, [goes_on(inner, index, running), index, running, *operands[:count]])[1:]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx import schema, standard
 from ulna.formats.onnx.attributes import constant_value, value_of
 from ulna.formats.onnx.body import Body
+from ulna.formats.onnx.functions import Functions, domain_named, opset_versions, require_few_nodes
 from ulna.formats.onnx.operators import held_sequences, legacy, sequences
 from ulna.formats.onnx.operators.operands import plain
-from ulna.formats.onnx.operators.registry import NEWEST_OPSET, OLDEST_OPSET, Call, find
+from ulna.formats.onnx.operators.registry import NEWEST_OPSET, OLDEST_OPSET, Call, Operator, find
 from ulna.formats.onnx.operators.sequences import Recipe
 from ulna.formats.onnx.scope import Block, Scope
 from ulna.formats.onnx.tensors import SUB_BYTE, TensorReader, dtype_of, type_name
@@ -21,21 +21,11 @@ from ulna.frontend import CustomOp, Key, Layer, Translation
 from ulna.frontend.custom import CustomCall, Declared
 from ulna.ir import UNKNOWN, Storage, Value
 from ulna.ir.types import stored_weights
-from ulna.limits import MAX_NESTING, MAX_NODES
+from ulna.limits import MAX_NESTING
 from ulna.ops import Builder, constant
 from ulna.ops.checks import require
 
 _READERS_OF_NARROW_TYPES = ("DequantizeLinear", "GatherBlockQuantized")
-_MAX_CALL_DEPTH = 64
-_TOO_LARGE = f"the model is past the limit of {MAX_NODES:,} nodes"
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _opsets(imports: Iterable[schema.Opset]) -> dict[str, int]:
-    return {_domain(opset.domain): opset.version for opset in imports}
 
 
 def _trimmed(names: Sequence[str]) -> Sequence[str]:
@@ -51,8 +41,8 @@ class GraphReader:
 
     def __init__(self, model: schema.Model, tensors: TensorReader, custom_ops: Mapping[str, CustomOp]) -> None:
         self._tensors, self._custom_ops = tensors, custom_ops
-        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-        self._opsets = _opsets(model.opsets)
+        self._functions = Functions(model.functions)
+        self._opsets = opset_versions(model.opsets)
         self._serials = itertools.count()
         self._nodes = 0
         self._layer_names: set[str] = set()
@@ -64,25 +54,11 @@ class GraphReader:
 
     def main(self, graph: schema.Graph) -> Block:
         """The keys of this graph's tensors are their names."""
-        self._nodes = self._inlined_size(graph.nodes, {}, 0)
+        self._nodes = self._functions.inlined_size(graph.nodes)
         scope = Scope(Block(), self._opsets, is_main=True)
         self._graph(graph, scope)
         self._refuse_unsupported()
         return scope.block
-
-    def _inlined_size(self, nodes: Sequence[schema.Node], known: dict[tuple[object, int], int], depth: int) -> int:
-        """How many nodes these come to, with their bodies and calls. It refuses too many without making them."""
-        require(depth <= _MAX_CALL_DEPTH, f"functions call each other past the limit of {_MAX_CALL_DEPTH} deep")
-        size = len(nodes)
-        for node in nodes:
-            function = self._functions.get((_domain(node.domain), node.op_type, node.overload))
-            attributes = (*node.attributes, *function.defaults) if function else node.attributes
-            for body in filter(None, (function, *(attribute.g for attribute in attributes))):
-                if (body, depth) not in known:
-                    known[body, depth] = self._inlined_size(body.nodes, known, depth + 1)
-                size += known[body, depth]
-        require(size <= MAX_NODES, _TOO_LARGE)
-        return size
 
     def _refuse_unsupported(self) -> None:
         found, self._unsupported = self._unsupported, {}
@@ -91,11 +67,12 @@ class GraphReader:
             raise UnsupportedError(f"unsupported operators: {listed}; custom_ops= can supply them in Python")
 
     def _require_tensors(self, keys: Iterable[Key | None]) -> None:
-        for key in filter(self._not_tensors.__contains__, keys):
-            raise UnsupportedError(self._not_tensors[key])
+        for key in keys:
+            if key in self._not_tensors:
+                raise UnsupportedError(self._not_tensors[key])
 
     def _held(self, keys: Iterable[Key | None], scope: Scope) -> list[Key | None]:
-        """`keys`, for control flow to carry. In place of a recipe is a new layer's output, which holds its items."""
+        """`keys`, for control flow to carry. Each sequence that is only a recipe gets a layer that makes it."""
         held = []
         for key in keys:
             if recipe := self._sequences.get(key):
@@ -150,9 +127,9 @@ class GraphReader:
                 raise type(error)(f"layer {name!r} ({node.op_type}): {error}") from None
 
     def _node(self, node: schema.Node, name: str, outputs: tuple[Key, ...], scope: Scope) -> None:
-        domain, inputs = _domain(node.domain), tuple(map(scope.key, _trimmed(node.inputs)))
-        kind = f"{domain}.{node.op_type}" if domain else node.op_type
-        opset = scope.opsets.get(domain, 0)
+        """Add the node to the scope's block: as a constant, a sequence's recipe, a function's layers, or one layer."""
+        domain, inputs = domain_named(node.domain), tuple(map(scope.key, _trimmed(node.inputs)))
+        kind, opset = f"{domain}.{node.op_type}" if domain else node.op_type, scope.opsets.get(domain, 0)
         if not domain and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
             supported = f"{OLDEST_OPSET} to {NEWEST_OPSET}"
             raise UnsupportedError(f"opset {opset} is not among {supported}; convert it with onnx.version_converter")
@@ -160,51 +137,63 @@ class GraphReader:
         if not domain and opset < legacy.FIRST_MODERN_OPSET:
             attributes = legacy.modern_attributes(kind, attributes)
         if kind == "Constant":
-            stored = next((attribute.t.data_type for attribute in node.attributes), 0)
-            return self._constant(scope, outputs[0], constant(constant_value(attributes, len(outputs))), stored)
-        if kind in ("Identity", "Loop") or (domain, node.op_type, node.overload) in self._functions:
+            element_type = next((attribute.t.data_type for attribute in node.attributes), 0)
+            self._constant(scope, outputs[0], constant(constant_value(attributes, len(outputs))), element_type)
+            return
+
+        function = self._functions.called_by(node)
+        if function or kind in ("Identity", "Loop"):
             inputs = tuple(self._held(inputs, scope))
-        source = self._sequences.get(inputs[0]) if inputs and kind in held_sequences.READERS else None
+        reads_sequence = kind in held_sequences.READERS
+        source = self._sequences.get(inputs[0]) if reads_sequence and inputs else None
+        tensor_inputs = inputs[1:] if source else inputs
         if node.op_type not in _READERS_OF_NARROW_TYPES:
-            self._require_tensors(inputs[1:] if source else inputs)
+            self._require_tensors(tensor_inputs)
 
         translate: Translation
         if custom := self._custom_ops.get(kind) or self._custom_ops.get(node.op_type):
             declared = [_declared(scope.kinds.get(y)) for y in node.outputs[: len(outputs)]]
             translate = partial(_on_real_numbers, CustomCall(kind, custom, attributes, declared))
-        elif function := self._functions.get((domain, node.op_type, node.overload)):
-            inner = Scope(scope.block, scope.opsets, prefix=f"{name}/")
-            results = self._function(function, inner, attributes, inputs)
-            return self._bind_results(scope.block, name, self._held(results, scope), outputs, node.outputs)
-        elif kind in held_sequences.READERS and not source:
+        elif function:
+            results = self._function(function, Scope(scope.block, scope.opsets, prefix=f"{name}/"), attributes, inputs)
+            self._bind_results(scope.block, name, self._held(results, scope), outputs, node.outputs)
+            return
+        elif reads_sequence and not source:  # control flow made the sequence, so it exists only in a run
             translate = held_sequences.READERS[kind].bind(inputs, attributes, len(outputs))
         elif (source or kind in sequences.MAKERS) and (operator := find(kind, opset)):
-            own = inputs[1:] if source else inputs
-            translate = self._recipe(name, operator.bind(own, attributes, len(outputs)), own, source, outputs[0])
+            call = operator.bind(tensor_inputs, attributes, len(outputs))
+            translate = self._recipe(name, call, tensor_inputs, source, outputs[0])
             if kind in sequences.MAKERS:
-                return None
+                return  # the layers that read the sequence follow its recipe
             inputs = translate.inputs
         elif operator := find(kind, max(opset, 1)):
-            translate = call = operator.bind(inputs, attributes, len(outputs))
-            if "has_narrow_type" in operator.keywords:
-                translate = call.with_keywords(has_narrow_type=inputs[0] in self._not_tensors)
-            if bodies := {key: value for key, value in attributes.items() if isinstance(value, Body)}:
-                captured = tuple(dict.fromkeys(key for body in bodies.values() for key in body.captured))
-                inputs, translate = (*inputs, *captured), partial(_with_captures, call, bodies, captured)
+            inputs, translate = self._bound(operator, inputs, attributes, len(outputs))
         elif defined := standard.definition(node.op_type, domain, opset):
             translate = standard.Expansion(defined, node, attributes, opset, partial(_standard_body, scope.opsets))
         else:
             self._unsupported.setdefault(kind, name)
-            return None
+            return
         scope.block.layers.append(Layer(name, kind, inputs, outputs, translate))
-        return None
+
+    def _bound(
+        self, operator: Operator, inputs: tuple[Key | None, ...], attributes: Mapping[str, object], outputs: int
+    ) -> tuple[tuple[Key | None, ...], Translation]:
+        """An ordinary layer's inputs, which end with whatever its bodies capture, and its translation."""
+        call = operator.bind(inputs, attributes, outputs)
+        if "has_narrow_type" in operator.keywords:
+            call = call.with_keywords(has_narrow_type=inputs[0] in self._not_tensors)
+        bodies = {name: value for name, value in attributes.items() if isinstance(value, Body)}
+        if not bodies:
+            return inputs, call
+        captured = tuple(dict.fromkeys(key for body in bodies.values() for key in body.captured))
+        return (*inputs, *captured), partial(_with_captures, call, bodies, captured)
 
     def _recipe(
         self, name: str, call: Call, inputs: tuple[Key | None, ...], source: Recipe | None, output: Key
     ) -> Recipe:
         recipe = Recipe(name, call, inputs, source)
         self._nodes += len(recipe.inputs) // 8  # every reader lists them again
-        require(self._nodes <= MAX_NODES, _TOO_LARGE)
+        require_few_nodes(self._nodes)
         if call.operator.name in sequences.MAKERS:
             self._sequences[output] = recipe
             self._not_tensors[output] = "a sequence as an output, or where a tensor is needed, is not supported"
@@ -215,7 +204,7 @@ class GraphReader:
     ) -> list[Key | None]:
         """Add the function's nodes to the scope's block. Returns the keys of its results."""
         require(len(inputs) <= len(function.inputs), f"it has {len(inputs)} inputs but takes {len(function.inputs)}")
-        scope.opsets = {**scope.opsets, **_opsets(function.opsets)}
+        scope.opsets = {**scope.opsets, **opset_versions(function.opsets)}
         scope.attributes = {**self._attributes(function.defaults, scope), **attributes}
         scope.keys.update(itertools.zip_longest(function.inputs, inputs))
         self._read_nodes(function.nodes, scope)
@@ -225,6 +214,7 @@ class GraphReader:
     def _bind_results(
         block: Block, name: str, results: Sequence[Key | None], outputs: Sequence[Key], names: Sequence[str]
     ) -> None:
+        """Add the layer that hands a function's `results` on as the outputs that its node names."""
         pairs = [(result, output) for result, output, wanted in zip(results, outputs, names, strict=False) if wanted]
         sources, targets = tuple(result for result, _ in pairs), tuple(output for _, output in pairs)
         require(len(results) >= len(outputs) and None not in sources, "it lists an output that the function lacks")
@@ -305,6 +295,6 @@ def _with_captures(
 ) -> Sequence[Value]:
     """Translate a control-flow node. Its layer's inputs are the node's own, then what the bodies capture."""
     count = len(inputs) - len(captured)
-    seen = {key: value for key, value in zip(captured, inputs[count:], strict=True) if value}
-    closed = {name: replace(body, outer=seen) for name, body in bodies.items()}
+    outer = {key: value for key, value in zip(captured, inputs[count:], strict=True) if value}
+    closed = {name: body.closed(outer) for name, body in bodies.items()}
     return call.with_keywords(**closed)(builder, inputs[:count])

@@ -47,7 +47,7 @@ class TensorKind(Message):
 
 
 class Kind(Message):
-    recurs = True
+    is_often_repeated = True
     tensor: TensorKind | None = one(1, "TensorKind")
     sequence: memoryview | None = one(4, BYTES)
     map: memoryview | None = one(5, BYTES)
@@ -61,7 +61,7 @@ class ValueInfo(Message):
 
 
 class Attribute(Message):
-    recurs = True
+    is_often_repeated = True
     name: str = one(1, TEXT, "")
     f: float = one(2, FLOAT, 0.0)
     i: int = one(3, INT, 0)

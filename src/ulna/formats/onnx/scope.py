@@ -4,35 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
 
-from ulna.errors import ModelError
 from ulna.formats.onnx import schema
 from ulna.frontend import Key, Layer
+from ulna.frontend.ordering import topologically_sorted
 from ulna.ir import Value
 from ulna.ops.checks import require
 
 
 @dataclass
 class Block:
-    """What a graph, with the functions that it calls, comes to."""
+    """The layers and constants of one graph, with the functions that it calls inlined."""
 
     layers: list[Layer] = field(default_factory=list)
     constants: dict[Key, Value] = field(default_factory=dict)
     nesting: int = 0
 
     def ordered(self) -> tuple[Layer, ...]:
-        """The layers in an order in which they can run. Tools that edit models don't always leave one."""
-        writers = {key: place for place, layer in enumerate(self.layers) for key in layer.outputs}
-        needs = {
-            place: [writers[key] for key in layer.inputs if key in writers] for place, layer in enumerate(self.layers)
-        }
-        if all(writer < place for place, earlier in needs.items() for writer in earlier):
-            return tuple(self.layers)
-        try:
-            return tuple(self.layers[place] for place in TopologicalSorter(needs).static_order())
-        except CycleError as error:
-            raise ModelError(f"layer {self.layers[error.args[1][0]].name!r} depends on its own output") from None
+        return topologically_sorted(self.layers)
 
 
 @dataclass

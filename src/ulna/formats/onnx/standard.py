@@ -27,9 +27,8 @@ def definition(name: str, domain: str, opset: int) -> _OpSchema | None:
     if name in _NEEDS_SEQUENCES_OR_GRAPHS or not defs.has(name, domain):
         return None
     newest: _OpSchema = defs.get_schema(name, domain)
-    found: _OpSchema = (
-        defs.get_schema(name, opset, domain) if 0 < opset < 2**31 and defs.has(name, opset, domain) else newest
-    )
+    has_own = 0 < opset < 2**31 and defs.has(name, opset, domain)
+    found: _OpSchema = defs.get_schema(name, opset, domain) if has_own else newest
     # The bodies of a few old operators were written only for their later versions.
     return next((s for s in (found, newest) if s.has_function or s.has_context_dependent_function), None)
 
@@ -56,14 +55,13 @@ class Expansion:
 
     def __post_init__(self) -> None:
         declared, inputs = self.operator.attributes, self.node.inputs
-        for name in self.attributes.keys() - declared.keys():
-            raise UnsupportedError(f"the attribute {name!r} is not supported")
+        if unknown := self.attributes.keys() - declared.keys():
+            raise UnsupportedError(f"the attribute {min(unknown)!r} is not supported")
         for name in declared.keys() - self.attributes.keys():
             require(not declared[name].required, f"the attribute {name!r} is missing")
         needed = self.operator.min_input
-        require(
-            needed <= len(inputs) <= self.operator.max_input and all(inputs[:needed]), "an input is missing or extra"
-        )
+        require(len(inputs) >= needed and all(inputs[:needed]), "an input that it needs is missing")
+        require(len(inputs) <= self.operator.max_input, "it lists too many inputs")
         require(len(self.node.outputs) <= self.operator.max_output, "it lists too many outputs")
 
     def __call__(self, builder: Builder, inputs: Sequence[Value | None]) -> Sequence[Value]:

@@ -1,6 +1,7 @@
 """Element types, and the contents of a file's tensors."""
 
 import math
+import re
 from functools import cache
 
 import numpy as np
@@ -22,7 +23,7 @@ _TYPE_NAMES = (
     *("float8e5m2", "float8e5m2fnuz", "uint4", "int4", "float4e2m1", "float8e8m0", "uint2", "int2"),
     *("float6e2m3", "float6e3m2"),
 )
-_SUPPORTED = {*range(1, 8), *range(9, 14), 16}
+_SUPPORTED = re.compile(r"bool|bfloat16|(u?int|float)(8|16|32|64)")
 SUB_BYTE = {21: (4, "uint8"), 22: (4, "int8"), 25: (2, "uint8"), 26: (2, "int8")}
 """The bits of each packed integer type, and the type that constants of it are widened to."""
 
@@ -34,7 +35,7 @@ def type_name(code: int) -> str:
 @cache
 def dtype_of(code: int) -> DType:
     """The NumPy type for one of ONNX's `TensorProto.DataType`."""
-    if code not in _SUPPORTED:
+    if not _SUPPORTED.fullmatch(type_name(code)):
         raise UnsupportedError(f"the element type {type_name(code)} is not supported")
     return dtype_named(type_name(code))
 

@@ -19,18 +19,21 @@ def is_text(data: bytes) -> bool:
 
 
 def to_binary(data: bytes) -> bytes:
-    from onnx import serialization
+    from onnx import ModelProto, serialization
 
     try:
         text = str(data, "utf-8-sig")
-        syntax = "json" if _JSON.match(text) else "onnxtxt" if _OWN_SYNTAX.match(text) else "textproto"
         _check_depth(text)
         with warnings.catch_warnings(action="ignore"):  # the reader of ONNX's own syntax calls itself experimental
-            from onnx import ModelProto
-
-            return serialization.registry.get(syntax).deserialize_proto(text, ModelProto()).SerializeToString()
+            return serialization.registry.get(_syntax(text)).deserialize_proto(text, ModelProto()).SerializeToString()
     except Exception as error:  # each syntax has exceptions of its own
         raise ModelError(f"the text is not an ONNX model: {str(error)[:500]}") from None
+
+
+def _syntax(text: str) -> str:
+    if _JSON.match(text):
+        return "json"
+    return "onnxtxt" if _OWN_SYNTAX.match(text) else "textproto"
 
 
 def _check_depth(text: str) -> None:

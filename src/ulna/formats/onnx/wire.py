@@ -52,7 +52,7 @@ class Message:
 
     fields: ClassVar[dict[int, tuple[str, Scalar | str, bool]]]
     classes: ClassVar[dict[str, type["Message"]]] = {}
-    recurs: ClassVar[bool] = False
+    is_often_repeated: ClassVar[bool] = False
     """Whether files repeat the same small message many times. Equal ones are then decoded once, as one object."""
 
     def __init_subclass__(cls) -> None:
@@ -107,7 +107,7 @@ class _Decoder:
         self._shared: dict[tuple[type[Message], bytes], Message] = {}
 
     def _inner_message(self, cls: type[Message], start: int, end: int, depth: int) -> Message:
-        if not cls.recurs or end - start > _MAX_SHARED_BYTES:
+        if not cls.is_often_repeated or end - start > _MAX_SHARED_BYTES:
             return self.message(cls, start, end, depth)
         key = (cls, self._data[start:end])
         if (message := self._shared.get(key)) is None:
@@ -146,7 +146,7 @@ class _Decoder:
             if kind is TEXT and wire == _DELIMITED:
                 value = data[start:at].decode("utf-8", "replace")
             elif kind is INT and wire == _VARINT:
-                value = number - ((number >> 63) << 64)
+                value = number - 2**64 if number >= 2**63 else number
             elif wire == _DELIMITED and isinstance(kind, str):
                 value = self._inner_message(Message.classes[kind], start, at, depth + 1)
             elif kind is PACKED or (kind is BYTES and wire == _DELIMITED):

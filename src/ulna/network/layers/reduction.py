@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ulna import ops
 from ulna.errors import UnsupportedError
-from ulna.ir import Shape, Value, with_rank
+from ulna.ir import Shape, Value, along_axis, with_rank
 from ulna.network.descriptor import Descriptor, require_rank
 from ulna.network.enums import (
     ArgMinMaxFunction,
@@ -100,7 +100,7 @@ class BatchNormalization(Descriptor):
         fits = all(tensor.shape == (channels,) for tensor in (mean, variance, beta, gamma))
         require(fits, f"its mean, variance, beta and gamma must each have the shape [{channels}]")
         factor = b.mul(gamma, b.map("rsqrt", b.add(variance, self.eps)))
-        shift, shape = b.sub(beta, b.mul(factor, mean)), (channels, *[1] * (x.rank - axis - 1))
+        shift, shape = b.sub(beta, b.mul(factor, mean)), along_axis(channels, axis, x.rank)
         return b.add(b.mul(x, b.reshape(factor, shape)), b.reshape(shift, shape))
 
 

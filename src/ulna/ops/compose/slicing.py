@@ -7,7 +7,7 @@ import numpy as np
 
 from ulna.errors import ModelError
 from ulna.extents import length, sliced, span
-from ulna.ir import INT32, INT64, Array, Shape, TensorType, Value
+from ulna.ir import INT32, INT64, Array, Shape, TensorType, Value, along_axis
 from ulna.ops import Builder, CumSum, ScatterND, positive_axis
 from ulna.ops.checks import require, require_indices
 from ulna.records import record
@@ -140,8 +140,7 @@ def one_hot(b: Builder, indices: Value, depth: int, axis: int, on: Value, off: V
     if not 0 <= depth < 2**28:
         raise ModelError(f"a one-hot depth of {depth} is out of range")
     places = b.unsqueeze(b.cast(indices, INT64 if indices.dtype.itemsize > 4 else INT32), [axis])
-    trailing = [1] * (places.rank - 1 - positive_axis(axis, places.rank))
-    classes = b.reshape(b.arange(depth, places.dtype), [depth, *trailing])
+    classes = b.reshape(b.arange(depth, places.dtype), along_axis(depth, axis, places.rank))
     return b.select(b.map("equal", places, classes), b.reshape(on, ()), b.reshape(off, ()))
 
 

@@ -31,7 +31,7 @@ def additive_mask(b: Builder, sees: Value, penalty: float, model: Value) -> Mask
     return Mask(b.select(sees, b.scalar(0, model.storage.real_dtype), penalty))
 
 
-def turned_heads(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+def rotated_heads(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     """`x[batch, head, token, :]`, turned by the angles of `cos[batch, token, :]` and `sin`."""
     require(cos.rank == 3, f"a rotary embedding needs angles for each token, not {list(cos.shape)}")
     cos, sin = (b.unsqueeze(like(b, table, x), [1]) for table in (cos, sin))
@@ -54,7 +54,7 @@ def rotary_embedding(
     pairs = span((rotary_embedding_dim or heads.shape[-1]) // 2)
     tables = (b.gather(table, position_ids, 0) if position_ids else table for table in (cos_cache, sin_cache))
     cos, sin = (b.slice(table, -1, pairs) for table in tables)
-    y = turned_heads(b, heads, cos, sin, bool(interleaved))
+    y = rotated_heads(b, heads, cos, sin, bool(interleaved))
     return y if x.rank == 4 else join_heads(b, y)
 
 

@@ -1,6 +1,6 @@
 """If, Loop and Scan.
 
-Each is one native op where it can be. Otherwise a branch is chosen at a graph break, a short loop is written out, and
+Each is one native op where it can be. Otherwise a branch is chosen at a graph break, a short loop is unrolled, and
 any other is driven by the runtime.
 """
 
@@ -29,7 +29,7 @@ from ulna.ops.control import DEFAULT_MAX_ITERATIONS
 from ulna.ops.shape_tensors import elements_of, is_known
 
 _LARGE_BRANCHES = 500
-"""Beside the work of this many layers a graph break costs little, and planning a branch that isn't taken much."""
+"""With more layers than this, planning the branch that isn't taken costs more than a graph break does."""
 _NO_LIMIT = 2**63 - 1
 
 
@@ -108,7 +108,7 @@ def loop(
             raise DriverNeeded(InBatches(batch, count), [*operands, *outer]) from None
         except ValueNeeded as needed:
             if needed.value in (limit, running, *body.outer.values()):
-                raise
+                raise  # a graph break before the loop can supply it
         except UnsupportedError:
             raise
         except (_Irregular, ModelError):  # a body that doesn't suit these shapes may never run
@@ -132,7 +132,10 @@ def _while(b: Builder, limit: Value | None, running: Value, variables: Sequence[
 
 
 def _scan(b: Builder, limit: Value | None, running: Value, variables: Sequence[Value], body: Body) -> Sequence[Value]:
-    trips = (max(integer(b, limit), 0) if limit else _NO_LIMIT) if number(b, running) else 0
+    """A loop with scan outputs is one native op only if its number of trips is known, and never cut short."""
+    trips = 0
+    if number(b, running):
+        trips = max(integer(b, limit), 0) if limit else _NO_LIMIT
     is_bounded = trips <= DEFAULT_MAX_ITERATIONS
 
     def trip(inner: Builder, arguments: Sequence[Value]) -> Sequence[Value]:
@@ -212,9 +215,8 @@ def scan(
     require(0 <= count < len(operands), f"{num_scan_inputs} of its {len(operands)} inputs can't be scanned")
     variables, sequences = [plain(b, x) for x in operands[:count]], []
     zeros = [0] * num_scan_inputs
-    for x, axis, backwards in zip(
-        operands[count:], scan_input_axes or zeros, scan_input_directions or zeros, strict=True
-    ):
+    scanned = zip(operands[count:], scan_input_axes or zeros, scan_input_directions or zeros, strict=True)
+    for x, axis, backwards in scanned:
         sequences.append(b.move_axis(b.reverse(x, axis) if backwards else x, axis, 0))
 
     def finish(inner: Builder, outputs: Sequence[Value | None]) -> list[Value]:

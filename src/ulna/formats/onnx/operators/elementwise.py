@@ -126,8 +126,9 @@ def is_inf(b: Builder, x: Value, *, detect_negative: bool = True, detect_positiv
     """A 16-bit result is rounded first, since the question is whether it overflows that type."""
     if is_half(x.dtype):
         x = explicit_cast(b, explicit_cast(b, x, x.dtype), FLOAT32)
-    sought = -math.inf if detect_negative else math.nan, math.inf if detect_positive else math.nan
-    return b.map("or", *(b.map("equal", x, value) for value in sought))
+    is_negative = b.map("equal", x, -math.inf if detect_negative else math.nan)  # nothing equals NaN
+    is_positive = b.map("equal", x, math.inf if detect_positive else math.nan)
+    return b.map("or", is_negative, is_positive)
 
 
 # Activations
@@ -140,14 +141,15 @@ def relu(b: Builder, x: Value) -> Value:
 
 @operator("Clip")
 def clip(b: Builder, x: Value, min: Value | None = None, max: Value | None = None) -> Value:
-    bounds = {"max": min, "min": max}
-    if all(not bound or (bound.constant and bound.type.size == 1) for bound in bounds.values()):
-        low, high = min.real_data.item() if min else -math.inf, max.real_data.item() if max else math.inf
+    if all(bound.constant and bound.type.size == 1 for bound in (min, max) if bound):
+        low = min.real_data.item() if min else -math.inf
+        high = max.real_data.item() if max else math.inf
         if low <= high:
             return b.clamp(x, low, high)
-    for function, bound in bounds.items():
-        if bound:
-            x = b.map(function, x, b.reshape(like(b, bound, x), ()))
+    if min:
+        x = b.map("max", x, b.reshape(like(b, min, x), ()))
+    if max:
+        x = b.map("min", x, b.reshape(like(b, max, x), ()))
     return x
 
 

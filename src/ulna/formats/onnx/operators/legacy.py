@@ -57,7 +57,9 @@ def _aligned(b: Builder, y: Value, x: Value, axis: int) -> Value:
 def _binary(name: str, b: Builder, x: Value, y: Value, *, axis: int | None = None) -> Value:
     modern = find(name, FIRST_MODERN_OPSET)
     assert modern is not None
-    (z,) = modern.bind([x, y], {}, 1)(b, [x, y if axis is None or y.type.size == 1 else _aligned(b, y, x, axis)])
+    if axis is not None and y.type.size != 1:
+        y = _aligned(b, y, x, axis)
+    (z,) = modern.bind([x, y], {}, outputs=1)(b, [x, y])
     return z
 
 

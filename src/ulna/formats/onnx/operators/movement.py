@@ -121,6 +121,7 @@ def _diagonal_numbers(b: Builder, x: Value) -> Value:
 
 @operator("Reshape")
 def reshape(b: Builder, x: Value, shape: Value, *, allowzero: bool = False) -> Value:
+    """Unless `allowzero`, a 0 stands for the input's extent."""
     return b.reshape(x, [n if n or allowzero else x.shape[axis] for axis, n in enumerate(integers(b, shape))])
 
 
@@ -132,7 +133,8 @@ def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
 
 @operator("Squeeze")
 def squeeze(b: Builder, x: Value, axes: Value | None = None) -> Value:
-    return b.squeeze(x, (axes and integers(b, axes)) or [axis for axis, n in enumerate(x.shape) if n == 1])
+    given = integers(b, axes) if axes else []
+    return b.squeeze(x, given or [axis for axis, n in enumerate(x.shape) if n == 1])
 
 
 @operator("Unsqueeze", "com.microsoft.ExpandDims")
@@ -158,6 +160,7 @@ def tile(b: Builder, x: Value, repeats: Value) -> Value:
 
 @operator("Concat")
 def concat(b: Builder, *parts: Value, axis: int) -> Value:
+    """Empty parts are left out, since exporters give them any shape."""
     return b.concat([part for part in parts if part.type.size] or parts, axis)
 
 
@@ -168,7 +171,8 @@ def split_evenly_or_by_sizes(
     require(num_outputs in (0, outputs), f"num_outputs is {num_outputs}, but it lists {outputs} outputs")
     extent = x.shape[positive_axis(axis, x.rank)]
     each = -(-extent // outputs)
-    sizes = (split and integers(b, split)) or [min(each, max(extent - each * i, 0)) for i in range(outputs)]
+    given = integers(b, split) if split else []
+    sizes = given or [min(each, max(extent - each * i, 0)) for i in range(outputs)]
     require(len(sizes) == outputs, f"{len(sizes)} sizes don't fit {outputs} outputs")
     return b.split(x, axis, sizes)
 
@@ -187,8 +191,9 @@ def slice_axes(
         first = start if start >= 0 else max(start, -extent)
         is_open = not is_free(end) and end in _OPEN_ENDS
         kept = sliced(span(extent), first, None if is_open else end, step)
-        is_long = is_free(length(kept)) or length(kept) > 1
-        ranges[axis] = kept if is_long else span(kept[0], kept[0] + 1) if kept else range(0)
+        if not is_free(length(kept)) and length(kept) <= 1:  # its step has no effect, and may be huge
+            kept = span(kept[0], kept[0] + 1) if kept else range(0)
+        ranges[axis] = kept
     return b.crop(x, ranges)
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ulna.errors import ModelError, RunError
+from ulna.errors import ModelError, RunError, UnsupportedError
 from ulna.extents import as_integer
-from ulna.ir import FLOAT32, INT64, Array, Shape, Storage, TensorType, Value, is_float
+from ulna.ir import FLOAT32, INT64, Array, Shape, Storage, TensorType, Value, along_axis, is_float
 from ulna.ops import Builder, positive_axis
 from ulna.ops.checks import require, require_size
 
@@ -46,12 +46,19 @@ def _single(x: Value) -> Value:
     return x
 
 
+def refuse_inputs(**inputs: Value | None) -> None:
+    for name, given in inputs.items():
+        if given:
+            raise UnsupportedError(f"the input {name!r} is not supported")
+
+
 def plain(b: Builder, x: Value) -> Value:
     """`x` in the type that ONNX says it has."""
     return b.cast(x, FLOAT32) if x.quantization else x
 
 
 def widened(b: Builder, x: Value) -> Value:
+    """`x` in float32, if it is a 16-bit float."""
     return b.cast(x, FLOAT32) if x.dtype.itemsize < 4 and is_float(x.dtype) else x
 
 
@@ -69,13 +76,13 @@ def check_size(*extents: int) -> None:
 def indices_along(shape: Shape, axis: int) -> Array:
     """The indices along one axis of `shape`, ready to broadcast."""
     check_size(shape[axis])
-    return np.arange(shape[axis], dtype=np.int64).reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
+    return np.arange(shape[axis], dtype=np.int64).reshape(along_axis(-1, axis, len(shape)))
 
 
 def positions_along(b: Builder, shape: Shape, axis: int) -> Value:
     """As `indices_along`, for an extent that may be free."""
     check_size(shape[axis])
-    return b.reshape(b.arange(shape[axis], INT64), [shape[axis], *[1] * (len(shape) - 1 - axis % len(shape))])
+    return b.reshape(b.arange(shape[axis], INT64), along_axis(shape[axis], axis, len(shape)))
 
 
 def channels_last(b: Builder, x: Value) -> Value:
@@ -88,7 +95,7 @@ def channels_first(b: Builder, x: Value) -> Value:
 
 def per_channel(b: Builder, parameter: Value, x: Value) -> Value:
     """One number for each channel, ready to broadcast against `x[batch, channels, ...]`."""
-    return b.reshape(like(b, parameter, x), (x.shape[1], *[1] * (x.rank - 2)))
+    return b.reshape(like(b, parameter, x), along_axis(x.shape[1], 1, x.rank))
 
 
 def on_host(

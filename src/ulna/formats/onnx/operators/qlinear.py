@@ -11,7 +11,7 @@ from ulna.formats.onnx.operators.quantization import dequantize, quantize
 from ulna.formats.onnx.operators.reductions import over_trailing_axes, softmax
 from ulna.formats.onnx.operators.registry import Ints, operator
 from ulna.formats.onnx.operators.windows import average_pool, conv, conv_op, global_pool
-from ulna.ir import FLOAT32, INT32, DType, Quantization, Value
+from ulna.ir import FLOAT32, INT32, DType, Quantization, Value, along_axis
 from ulna.ops import Builder, Conv, MatMul, constant
 from ulna.ops.checks import require
 from ulna.ops.compose.integer import integer_product
@@ -30,8 +30,9 @@ def _bias(b: Builder, bias: Value | None, x_scale: Value, w_scale: Value) -> Val
     return bias and _real(b, bias, b.mul(b.cast(x_scale, FLOAT32), b.cast(w_scale, FLOAT32)), None, -1)
 
 
-def _channels_at(b: Builder, last: bool, function: Callable[[Value], Value], x: Value) -> Value:
-    return operands.channels_last(b, function(operands.channels_first(b, x))) if last else function(x)
+def _in_layout(b: Builder, is_channels_last: bool, function: Callable[[Value], Value], x: Value) -> Value:
+    """A channels-first `function` of `x`, in the layout of `x`."""
+    return operands.channels_last(b, function(operands.channels_first(b, x))) if is_channels_last else function(x)
 
 
 @operator("QLinearConv", "com.microsoft.QLinearConv", wraps=conv_op)
@@ -51,7 +52,7 @@ def qlinear_conv(
     **attributes: Any,
 ) -> Value:
     layer = partial(conv, b, w=_real(b, w, w_scale, w_zero_point), bias=_bias(b, bias, x_scale, w_scale), **attributes)
-    y = _channels_at(b, channels_last, layer, _real(b, x, x_scale, x_zero_point))
+    y = _in_layout(b, channels_last, layer, _real(b, x, x_scale, x_zero_point))
     return _stored(b, y, y_scale, y_zero_point, x.dtype)
 
 
@@ -96,7 +97,7 @@ def _softmax(b: Builder, x: Value, *, axis: int = -1, opset: int) -> Value:
 
 
 def _global_average_pool(b: Builder, x: Value, *, channels_last: bool = False) -> Value:
-    return _channels_at(b, channels_last, partial(global_pool, "mean", b), x)
+    return _in_layout(b, channels_last, partial(global_pool, "mean", b), x)
 
 
 def _reduce_mean(b: Builder, x: Value, *, axes: Ints, keepdims: bool = True) -> Value:
@@ -126,7 +127,7 @@ def qlinear_average_pool(
     channels_last: bool = False,
     **attributes: Any,
 ) -> Value:
-    y = _channels_at(b, channels_last, partial(average_pool, b, **attributes), _real(b, x, x_scale, x_zero_point))
+    y = _in_layout(b, channels_last, partial(average_pool, b, **attributes), _real(b, x, x_scale, x_zero_point))
     return _stored(b, y, y_scale, y_zero_point, x.dtype)
 
 
@@ -178,14 +179,14 @@ def _centred_product(
         require(fits, "its operands must be integers, and each zero point of its operand's type")
     axis = 0 if isinstance(op, Conv) else w.rank - 1
     if x_zero_point and x_zero_point.rank == 1:
-        require(x_zero_point.type.size == 1 or axis, "a convolution's input has one zero point")
+        require(x_zero_point.type.size == 1 or isinstance(op, MatMul), "a convolution's input has one zero point")
         x_zero_point = b.reshape(x_zero_point, (-1, 1) if x_zero_point.type.size > 1 else ())
     if not w_zero_point:
         return integer_product(b, op, x, x_zero_point, w)
     if w_zero_point.constant and w_zero_point.rank < 2:
         return integer_product(b, op, x, x_zero_point, b.reinterpret(w, Quantization(1, w_zero_point.data, axis)))
     if w_zero_point.rank == 1:
-        w_zero_point = b.reshape(w_zero_point, (-1, *[1] * (w.rank - 1 - axis)))
+        w_zero_point = b.reshape(w_zero_point, along_axis(-1, axis, w.rank))
     x = b.sub(b.cast(x, INT32), b.cast(x_zero_point, INT32) if x_zero_point else 0)
     return b.apply(op, x, b.sub(b.cast(w, INT32), b.cast(w_zero_point, INT32)))
 

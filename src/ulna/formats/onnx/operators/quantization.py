@@ -9,7 +9,7 @@ from ulna.errors import ModelError
 from ulna.formats.onnx.operators.operands import like, widened
 from ulna.formats.onnx.operators.registry import operator
 from ulna.formats.onnx.tensors import dtype_of
-from ulna.ir import FLOAT32, INT64, UINT8, DType, Quantization, Storage, Value
+from ulna.ir import FLOAT32, INT64, UINT8, DType, Quantization, Storage, Value, along_axis
 from ulna.ir.types import are_scales
 from ulna.ops import Builder, positive_axis
 from ulna.ops.blocks import BLOCK_MULTIPLE, BlockMatrix
@@ -21,7 +21,7 @@ _LONGEST_PADDING = 256
 """A block may be longer than its axis, but a small file can't ask for memory without end."""
 
 
-def _fixed(x: Value, scale: Value, zero_point: Value | None, axis: int) -> Quantization | None:
+def _static_quantization(x: Value, scale: Value, zero_point: Value | None, axis: int) -> Quantization | None:
     """The quantization that the parameters describe, if a tensor's type can hold it."""
     if not scale.constant or scale.dtype != FLOAT32 or (zero_point and not zero_point.constant):
         return None
@@ -50,19 +50,19 @@ def block_matrix(
     return BlockMatrix.of(b, x, scale, zero_point, axis, block_size)
 
 
-def _spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int) -> Value:
+def _broadcastable(b: Builder, parameter: Value, x: Value, axis: int, block_size: int) -> Value:
     """A scale or zero point, shaped to broadcast against `x`."""
     if parameter.type.size == 1:
         return b.reshape(parameter, ())
     axis = positive_axis(axis, x.rank)
     if block_size:
         blocks = -(-x.shape[axis] // block_size)
-        fits = parameter.shape == (*x.shape[:axis], blocks, *x.shape[axis + 1 :])
+        fits = parameter.shape == with_item(x.shape, axis, blocks)
         require(fits, f"{list(parameter.shape)} scales don't fit {list(x.shape)} in blocks of {block_size}")
         return b.gather(parameter, b.div(b.arange(x.shape[axis], INT64), block_size), axis)
     if parameter.rank > 1:
         return b.broadcast(parameter, x.shape)
-    return b.reshape(parameter, (x.shape[axis], *[1] * (x.rank - axis - 1)))
+    return b.reshape(parameter, along_axis(x.shape[axis], axis, x.rank))
 
 
 def _require_integers(dtype: DType, zero_point: Value | None) -> None:
@@ -85,14 +85,14 @@ def dequantize(
 ) -> Value:
     _require_integers(x.storage.real_dtype, zero_point)
     dtype = dtype_of(output_dtype) if output_dtype else scale.storage.real_dtype
-    if not block_size and dtype == FLOAT32 and (quantization := _fixed(x, scale, zero_point, axis)):
+    if not block_size and dtype == FLOAT32 and (quantization := _static_quantization(x, scale, zero_point, axis)):
         return b.reinterpret(x, quantization)
     if matrix := block_matrix(b, x, scale, zero_point, axis, block_size):
         return b.cast(b.move_axis(matrix.dequantized(b), 1, axis), dtype)
     levels, scale = b.cast(x, FLOAT32), b.cast(scale, FLOAT32)
     if zero_point:
-        levels = b.sub(levels, _spread(b, b.cast(zero_point, FLOAT32), x, axis, block_size))
-    return b.cast(b.mul(levels, _spread(b, scale, x, axis, block_size)), dtype)
+        levels = b.sub(levels, _broadcastable(b, b.cast(zero_point, FLOAT32), x, axis, block_size))
+    return b.cast(b.mul(levels, _broadcastable(b, scale, x, axis, block_size)), dtype)
 
 
 @operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -108,16 +108,18 @@ def quantize(
     precision: int = 0,
     saturate: bool = True,
 ) -> Value:
-    dtype = dtype_of(output_dtype) if output_dtype else zero_point.dtype if zero_point else UINT8
+    dtype = zero_point.dtype if zero_point else UINT8
+    if output_dtype:
+        dtype = dtype_of(output_dtype)
     _require_integers(dtype, zero_point)
     if precision or scale.dtype.kind in "iu":
         scale = b.cast(scale, dtype_of(precision) if precision else FLOAT32)
     x = like(b, x, scale)
-    if not block_size and (quantization := _fixed(x, scale, zero_point, axis)):
+    if not block_size and (quantization := _static_quantization(x, scale, zero_point, axis)):
         return b.reinterpret(b.convert(x, Storage(dtype, quantization)), None)
-    levels = b.map("round", b.div(widened(b, x), _spread(b, widened(b, scale), x, axis, block_size)))
+    levels = b.map("round", b.div(widened(b, x), _broadcastable(b, widened(b, scale), x, axis, block_size)))
     if zero_point:
-        levels = b.add(levels, _spread(b, like(b, zero_point, levels), x, axis, block_size))
+        levels = b.add(levels, _broadcastable(b, like(b, zero_point, levels), x, axis, block_size))
     return b.cast(levels, dtype)
 
 

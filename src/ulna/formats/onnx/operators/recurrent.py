@@ -25,9 +25,8 @@ def _activations(names: Strings, alphas: Floats, betas: Floats) -> list[Activati
     functions: list[Activation] = []
     for name in names:
         function, defaults = named_activation(name)
-        functions.append(
-            partial(function, **{key: next(given.get(key, iter(())), value) for key, value in defaults.items()})
-        )
+        keywords = {key: next(given[key], default) for key, default in defaults.items() if key in given}
+        functions.append(partial(function, **keywords))
     return functions
 
 
@@ -81,24 +80,38 @@ def _layer(
     layout: bool = False,
 ) -> list[Value]:
     """Run `cell` in each direction, and lay its results out as ONNX does."""
-    (x, w, r, bias, lengths), batch_first = operands, layout
-    functions = _activations(_named(activations, usual_activations, direction), activation_alpha, activation_beta)
+    x, w, r, bias, lengths = operands
+    batch_first, directions = layout, 2 if direction == "bidirectional" else 1
+    functions = _activations(_named(activations, usual_activations * directions), activation_alpha, activation_beta)
     require(x.rank == w.rank == r.rank == 3, "the input and the weights must each have 3 axes")
     x = b.transpose(x, (1, 0, 2)) if batch_first else x
-    count, batch, units, dtype = 1 + (direction == "bidirectional"), x.shape[1], r.shape[2], x.storage.real_dtype
+    batch, units, dtype = x.shape[1], r.shape[2], x.storage.real_dtype
     require(hidden_size in (0, units), f"hidden_size is {hidden_size}, but the weights are for {units} units")
-    bias = bias or b.full((count, 2 * gates * units), 0, dtype)
-    fits = w.shape[:2] == r.shape[:2] == (count, gates * units) and bias.shape == (count, 2 * gates * units)
-    require(fits, f"the weights and biases don't fit {count} direction(s) of {gates} gate(s) with {units} units")
+    rows, state_shape = gates * units, (directions, batch, units)
+    bias = bias or b.full((directions, 2 * rows), 0, dtype)
+    fits = w.shape[:2] == r.shape[:2] == (directions, rows) and bias.shape == (directions, 2 * rows)
+    require(fits, f"the weights and biases don't fit {directions} direction(s) of {gates} gate(s) with {units} units")
     states = [state and plain(b, b.move_axis(state, 1, 0) if batch_first else state) for state in initial]
-    require(all(state.shape == (count, batch, units) for state in states if state), "an initial state doesn't fit")
-    zeros, each, results = b.full((count, batch, units), 0, dtype), len(usual_activations), []
-    for index in range(count):
-        pick = partial(b.item, index=index)
-        input_bias, recurrent_bias = b.split(pick(bias), 0, [gates * units] * 2)
-        weights = pick(w), pick(r), input_bias, recurrent_bias
-        state, own = [pick(state or zeros) for state in states], functions[index * each : (index + 1) * each]
-        results.append(cell(_Sweep(index, x, *weights, state, own, clip, direction == "reverse" or index > 0, lengths)))
+    require(all(state.shape == state_shape for state in states if state), "an initial state doesn't fit")
+    zeros, per_direction = b.full(state_shape, 0, dtype), len(usual_activations)
+
+    def sweep(index: int) -> _Sweep:
+        input_bias, recurrent_bias = b.split(b.item(bias, index), 0, [rows, rows])
+        return _Sweep(
+            index=index,
+            x=x,
+            input_weights=b.item(w, index),
+            recurrent_weights=b.item(r, index),
+            input_bias=input_bias,
+            recurrent_bias=recurrent_bias,
+            state=[b.item(state or zeros, index) for state in states],
+            activations=functions[index * per_direction : (index + 1) * per_direction],
+            clip=clip,
+            reverse=direction == "reverse" or index == 1,
+            lengths=lengths,
+        )
+
+    results = [cell(sweep(index)) for index in range(directions)]
     every, *last = (b.stack(parts, -3) for parts in zip(*results, strict=True))
     if lengths:
         started = b.reshape(b.map("greater", lengths, 0), (batch, 1))
@@ -106,10 +119,9 @@ def _layer(
     return [b.move_axis(y, -2, 0) if batch_first else y for y in (every, *last)]
 
 
-def _named(names: Strings, defaults: Strings, direction: Direction) -> Strings:
-    wanted = defaults * (1 + (direction == "bidirectional"))
-    require(not names or len(names) >= len(wanted), f"it needs {len(wanted)} activations, not {len(names)}")
-    return names[: len(wanted)] or wanted
+def _named(names: Strings, defaults: Strings) -> Strings:
+    require(not names or len(names) >= len(defaults), f"it needs {len(defaults)} activations, not {len(names)}")
+    return names[: len(defaults)] or defaults
 
 
 @operator("RNN", wraps=_layer)
@@ -177,14 +189,14 @@ def _lstm_cell(
     units = sweep.recurrent_weights.shape[1]
     stacked = sweep.input_weights, sweep.recurrent_weights, b.add(sweep.input_bias, sweep.recurrent_bias)
     parts = [b.split(tensor, 0, [units] * 4) for tensor in stacked]
-    seen = b.split(b.item(peepholes, sweep.index), 0, [units] * 3) if peepholes else [None] * 3
-    admit, show, forget, candidate = map(Gate, *parts, [*seen, None])
+    peephole_parts = b.split(b.item(peepholes, sweep.index), 0, [units] * 3) if peepholes else [None] * 3
+    input_gate, output_gate, forget_gate, cell_gate = map(Gate, *parts, [*peephole_parts, None])
     gate_activation, cell_activation, hidden_activation = sweep.activations
     layer = Lstm(
-        input=admit,
-        forget=None if input_forget else forget,
-        cell=candidate,
-        output=show,
+        input=input_gate,
+        forget=None if input_forget else forget_gate,
+        cell=cell_gate,
+        output=output_gate,
         gate_activation=gate_activation,
         cell_activation=cell_activation,
         hidden_activation=hidden_activation,

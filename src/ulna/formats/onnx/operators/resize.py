@@ -11,7 +11,7 @@ from ulna.errors import ModelError
 from ulna.extents import deferred, deferred_int, example, has_free, holds, is_free, surely_same
 from ulna.formats.onnx.operators.operands import check_size, distinct_axes, integers, like, widened
 from ulna.formats.onnx.operators.registry import Ints, operator
-from ulna.ir import BOOL, FLOAT32, INT32, Array, DType, Shape, Storage, TensorType, Value, is_float
+from ulna.ir import BOOL, FLOAT32, INT32, Array, DType, Shape, Storage, TensorType, Value, along_axis, is_float
 from ulna.ops import Builder, Resize, constant
 from ulna.ops.checks import require
 from ulna.ops.resize import Coordinates, Method, samples_exactly
@@ -105,18 +105,19 @@ class _Resampler:
         if self.transformation in _COORDINATES and all(map(self._suits_core, axes)):
             return b.apply(self._core(shape), x) if axes else x
         y = x if self.mode == "nearest" else widened(b, x)
-        for axis in sorted(axes, key=self._turn):
+        for axis in sorted(axes, key=self._order_key):
             check_size(axis.new)
             if self.mode == "nearest":
                 y = b.gather(y, b.index_table(_Resampler._neighbours, [self, axis], axis.new), axis.place)
             else:
                 y = self._blend(b, y, axis)
-        for axis in axes if self.transformation == "tf_crop_and_resize" else ():
-            mask = self._table(b, _Resampler._lie_outside, axis, (axis.new, *[1] * (x.rank - axis.place - 1)), BOOL)
-            y = b.select(mask, like(b, constant(self.outside), y), y)
+        if self.transformation == "tf_crop_and_resize":
+            for axis in axes:
+                mask = self._table(b, _Resampler._lie_outside, axis, along_axis(axis.new, axis.place, x.rank), BOOL)
+                y = b.select(mask, like(b, constant(self.outside), y), y)
         return like(b, y, x)
 
-    def _turn(self, axis: _Axis) -> tuple[bool, int]:
+    def _order_key(self, axis: _Axis) -> tuple[bool, int]:
         """Outer axes copy whole rows, so they shrink first and grow last. Neighbours are the same in any order."""
         old, new = example((axis.old, axis.new)) if self.mode == "nearest" else (axis.old, axis.new)
         return (False, axis.place) if new < old else (True, -axis.place)
@@ -136,9 +137,9 @@ class _Resampler:
                 return is_exact and self.transformation != "align_corners"
             axis = example(axis)
             return np.array_equal(self._neighbours(axis), self._core(()).samples(axis.old, axis.new)[0])
-        filtered = self.mode == "cubic" or (self.antialias and axis.new < axis.old)
-        pinned = self.transformation == "pytorch_half_pixel" and axis.new == 1
-        return not filtered and not pinned and axis.is_whole()
+        is_filtered = self.mode == "cubic" or (self.antialias and axis.new < axis.old)
+        is_special_case = self.transformation == "pytorch_half_pixel" and axis.new == 1
+        return not is_filtered and not is_special_case and axis.is_whole()
 
     def _sources(self, axis: _Axis) -> Array:
         """Where each new element lies among the old ones.
@@ -172,9 +173,10 @@ class _Resampler:
 
     def _neighbours(self, axis: _Axis) -> Array:
         sources = self._sources(axis).astype(np.float64)
-        up = self.rounding in ("ceil", "round_prefer_floor")
+        # To round with ties down is to take the ceiling of half less, and with ties up the floor of half more.
+        takes_ceiling = self.rounding in ("ceil", "round_prefer_floor")
         shift = 0.5 + _TIE if self.rounding.startswith("round") else 0
-        nearest = np.ceil(sources - shift) if up else np.floor(sources + shift)
+        nearest = np.ceil(sources - shift) if takes_ceiling else np.floor(sources + shift)
         return nearest.clip(0, axis.old - 1).astype(np.int32)
 
     def _lie_outside(self, axis: _Axis) -> Array:
@@ -276,12 +278,10 @@ def upsample(
     if all(axis.new == axis.old for axis in axes):  # as in ONNX Runtime, whatever the scales
         return x
     kind: Mode = "nearest" if mode == "nearest" else "linear"
-    x = _Resampler(kind, "asymmetric", "ceil").resample(
-        b, x, [axis for axis in axes if holds(lt, axis.length, axis.old)]
-    )
-    return _Resampler(kind, "asymmetric", "floor").resample(
-        b, x, [axis for axis in axes if holds(lt, axis.old, axis.length)]
-    )
+    shrinking = [axis for axis in axes if holds(lt, axis.length, axis.old)]
+    growing = [axis for axis in axes if holds(lt, axis.old, axis.length)]
+    x = _Resampler(kind, "asymmetric", "ceil").resample(b, x, shrinking)
+    return _Resampler(kind, "asymmetric", "floor").resample(b, x, growing)
 
 
 @operator("Resize", since=11)
@@ -314,9 +314,7 @@ def resize(
         resized = _by_scales(b, x, chosen, scales, regions)
     else:
         raise ModelError("it has neither scales nor sizes")
-    if not crops and all(
-        axis.new == axis.old for axis in resized
-    ):  # as in ONNX Runtime and PyTorch, whatever the scales
-        return x
+    if not crops and all(axis.new == axis.old for axis in resized):
+        return x  # as in ONNX Runtime and PyTorch, whatever the scales
     options = antialias, cubic_coeff_a, exclude_outside, extrapolation_value
     return _Resampler(mode, coordinate_transformation_mode, nearest_mode, *options).resample(b, x, resized)

@@ -14,7 +14,7 @@ from ulna.extents import deferred
 from ulna.formats.onnx.operators.operands import channels_first, channels_last, like, on_host
 from ulna.formats.onnx.operators.registry import Ints, operator
 from ulna.formats.onnx.operators.windows import filter_window, tap_coordinates
-from ulna.ir import INT32, Array, Shape, Storage, TensorType, Value, is_float
+from ulna.ir import INT32, Array, Shape, Storage, TensorType, Value, along_axis, is_float
 from ulna.ops import Builder, Window
 from ulna.ops.checks import require
 
@@ -93,7 +93,9 @@ def grid_sample(
     require(grid.rank == x.rank == grid.shape[-1] + 2 > 2, f"the grid {list(grid.shape)} doesn't fit {list(x.shape)}")
     margin, coordinates = 0 if align_corners else 0.5, []
     for along, extent in zip(reversed(b.unstack(grid, -1)), x.shape[2:], strict=True):
-        coordinates.append(b.sub(b.mul(b.add(along, 1), deferred(truediv, extent - 1 + round(2 * margin), 2)), margin))
+        # The grid's -1 and 1 lie at the outer pixels' centres, or at their edges.
+        half_width = deferred(truediv, extent - 1 if align_corners else extent, 2)
+        coordinates.append(b.sub(b.mul(b.add(along, 1), half_width), margin))
     image = channels_last(b, x if is_float(x.storage.real_dtype) else b.cast(x, "float64"))
     y = _sample(b, image, coordinates, mode.removeprefix("bi"), padding_mode, margin)
     return like(b, channels_first(b, y), x)
@@ -125,12 +127,9 @@ def deformable_conv(
     positions = window.positions(image.type)
     area = math.prod(positions)
     shifts = b.unstack(b.transpose(b.reshape(offset, (images, taps, len(extents), area)), (0, 3, 1, 2)), -1)
-    regular = b.from_extents(
-        _regular_taps, [window, x.shape[2:]], TensorType((area, taps, len(extents)), Storage(INT32))
-    )
-    coordinates = [
-        b.add(shift, like(b, along, shift)) for shift, along in zip(shifts, b.unstack(regular, -1), strict=True)
-    ]
+    taps_type = TensorType((area, taps, len(extents)), Storage(INT32))
+    regular = b.unstack(b.from_extents(_regular_taps, [window, x.shape[2:]], taps_type), -1)
+    coordinates = [b.add(shift, like(b, along, shift)) for shift, along in zip(shifts, regular, strict=True)]
     seen = _sample(b, image, coordinates, "linear", "zeros")
     if mask:
         seen = b.mul(seen, b.transpose(b.reshape(mask, (images, taps, area, 1)), (0, 2, 1, 3)))
@@ -138,16 +137,18 @@ def deformable_conv(
     columns = b.reshape(b.transpose(seen, (0, 3, 2, 1)), (batch, group, depth, area))
     y = b.matmul(b.reshape(w, (group, w.shape[0] // group, depth)), columns)
     y = b.reshape(y, (batch, w.shape[0], *positions))
-    return b.add(y, b.reshape(bias, (-1, *[1] * len(extents)))) if bias else y
+    return b.add(y, b.reshape(bias, along_axis(-1, 1, y.rank))) if bias else y
 
 
 def _bin_weights(start: float, length: float, bins: int, samples: int, extent: int) -> tuple[Array, Array]:
     """The two pixels that each sample of each bin lies between, and their weights: `[bins, 2 * samples]`."""
     at = start + (np.arange(bins)[:, None] + (np.arange(samples) + 0.5) / samples) * length / bins
-    seen, at = (at >= -1) & (at <= extent), at.clip(0, extent - 1)
+    is_inside, at = (at >= -1) & (at <= extent), at.clip(0, extent - 1)
     below = at.astype(np.int64)
     share = at - below
-    return np.hstack([below, np.minimum(below + 1, extent - 1)]), np.hstack([(1 - share) * seen, share * seen])
+    return np.hstack([below, np.minimum(below + 1, extent - 1)]), np.hstack(
+        [(1 - share) * is_inside, share * is_inside]
+    )
 
 
 def roi_align(
@@ -173,7 +174,8 @@ def roi_align(
             raise RunError("a region's batch index is out of range")
         y = np.zeros((len(rois), x.shape[1], *bins), x.dtype)
         for result, roi, owner in zip(y, rois * spatial_scale - 0.5 * aligned, owners.ravel(), strict=True):
-            starts, lengths = roi[1::-1], np.maximum(roi[:1:-1] - roi[1::-1], -np.inf if aligned else 1)
+            starts, ends = roi.reshape(2, 2)[:, ::-1]  # from (x, y) to (row, column)
+            lengths = ends - starts if aligned else np.maximum(ends - starts, 1)
             samples = [sampling_ratio or math.ceil(length / n) for length, n in zip(lengths, bins, strict=True)]
             if min(samples) <= 0:
                 continue

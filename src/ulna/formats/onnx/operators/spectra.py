@@ -35,7 +35,8 @@ def dft(
 ) -> Value:
     along, to_real = positive_axis(integer(b, axis) if axis else -2, x.rank), inverse and onesided
     require(along < x.rank - 1 and x.shape[-1] in (1, 2), f"{list(x.shape)} holds no signal along axis {along}")
-    length = integer(b, dft_length) if dft_length else 2 * (x.shape[along] - 1) if to_real else x.shape[along]
+    whole_length = 2 * (x.shape[along] - 1) if to_real else x.shape[along]
+    length = integer(b, dft_length) if dft_length else whole_length
     rows = b.move_axis(x, along, -2)
     return b.move_axis(b.apply(Fourier(length, bool(inverse), bool(onesided)), rows), -2, along)
 
@@ -51,8 +52,8 @@ def stft(
     onesided: bool = True,
 ) -> Value:
     signal = b.unsqueeze(signal, [2]) if signal.rank == 2 else signal
-    step, total = integer(b, frame_step), signal.shape[1]
-    length = integer(b, frame_length) if frame_length else window.type.size if window else total
+    step, default_length = integer(b, frame_step), window.type.size if window else signal.shape[1]
+    length = integer(b, frame_length) if frame_length else default_length
     frames = b.apply(Frames(length, step), signal)
     return dft(b, b.mul(frames, b.reshape(window, (length, 1))) if window else frames, onesided=onesided)
 

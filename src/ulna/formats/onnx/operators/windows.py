@@ -50,9 +50,7 @@ def filter_window(
 
 
 def _positions(window: Window, extents: Shape) -> Shape:
-    axes = zip(window.padded(extents), window.spans, window.strides, strict=True)
-    positions = tuple((n - span) // stride + 1 for n, span, stride in axes)
-    require(all(n > 0 for n in positions), f"a window of {list(window.spans)} is larger than its padded input")
+    positions = window.positions_over(extents)
     check_size(*positions, *window.size)
     return positions
 
@@ -153,6 +151,7 @@ def _rounded_toward_zero(window: Window, extents: Shape) -> Window:
 
 
 def _pool_window(window: Window, extents: Shape, ceil_mode: bool) -> Window:
+    """The window, padded so that it has as many positions as ONNX counts."""
     return _rounded_up(window, extents) if ceil_mode else _rounded_toward_zero(window, extents)
 
 
@@ -177,7 +176,8 @@ def average_pool(
     rounded = _pool_window(window, x.shape[2:], ceil_mode)
     countable = window.pads if ceil_mode else rounded.pads  # what `ceil_mode` adds is never counted
     counted = countable if count_include_pad and is_padded(countable) else None
-    if count_include_pad and ceil_mode and window.spans != window.size and any(map(gt, rounded.pads, window.pads)):
+    is_dilated = window.spans != window.size
+    if count_include_pad and ceil_mode and is_dilated and any(map(gt, rounded.pads, window.pads)):
         raise UnsupportedError("dilations with ceil_mode and count_include_pad: ONNX and its runtimes disagree on it")
     return _pool(b, Pool("mean", rounded, counted), x)
 

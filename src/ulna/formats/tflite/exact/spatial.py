@@ -10,7 +10,7 @@ from ulna.formats.tflite.exact.operands import NARROW, activation_levels, no_exa
 from ulna.formats.tflite.exact.registry import exact
 from ulna.formats.tflite.operators import spatial
 from ulna.formats.tflite.operators.registry import Use
-from ulna.ir import FLOAT32, INT32, INT64, Array, DType, Quantization, Storage, TensorType, Value
+from ulna.ir import FLOAT32, INT32, INT64, Array, DType, Quantization, Storage, TensorType, Value, along_axis
 from ulna.ops import Builder, Pool, Resize
 from ulna.ops.compose import fixed_point as fixed
 from ulna.ops.compose.fixed_point import Integers
@@ -66,8 +66,7 @@ def _weighted_neighbours(b: Builder, p: o.ResizeBilinearOptions, x: Value, axis:
         arguments = [row, dtype, x.dtype == FLOAT32, x.shape[axis], new, p.align_corners, p.half_pixel_centers]
         return b.from_extents(_sample_row, arguments, TensorType((new,), Storage(dtype)))
 
-    along_axis = (new, *[1] * (3 - axis))
-    weights = [b.reshape(samples(2 + side, x.dtype), along_axis) for side in (0, 1)]
+    weights = [b.reshape(samples(2 + side, x.dtype), along_axis(new, axis, x.rank)) for side in (0, 1)]
     return [b.mul(b.gather(x, samples(side, INT32), axis), weights[side]) for side in (0, 1)]
 
 
