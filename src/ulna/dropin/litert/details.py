@@ -60,12 +60,10 @@ class FileTensors:
         """Those of the main subgraph."""
         described = []
         for index, operator in enumerate(self.model.subgraphs[0].operators):
-            code = self.model.operator_codes[operator.opcode_index]
-            builtin = schema.BUILTIN_OPERATORS[max(code.builtin_code, code.deprecated_builtin_code)]
             described.append(
                 {
                     "index": index,
-                    "op_name": code.custom_code if builtin == "CUSTOM" else builtin,
+                    "op_name": self.model.operator_codes[operator.opcode_index].operator_name,
                     "inputs": np.array(operator.inputs, np.int32),
                     "outputs": np.array(operator.outputs, np.int32),
                     "operand_types": [self.details(x)["dtype"] for x in operator.inputs if x >= 0],

@@ -53,11 +53,11 @@ class Body(Subgraph):
         b: Builder,
         role: str,
         state: Sequence[Key],
-        held: Mapping[Key, Value],
+        fixed: Mapping[Key, Value],
         results: Sequence[Storage],
         returned: Sequence[int],
     ) -> Function:
-        """`call`, for the runtime to drive. It isn't given the arguments whose places are in `held`, the constants.
+        """`call`, for the runtime to drive. It isn't given the arguments whose places are in `fixed`, the constants.
 
         Its results have the storages `results`, and it gives those whose places are `returned`.
         """
@@ -75,7 +75,7 @@ class Body(Subgraph):
             *(_renaming(b, *each) for each in leaving),
         ]
         constants = dict(self.constants)
-        constants.update((("argument", place), value) for place, value in held.items())
+        constants.update((("argument", place), value) for place, value in fixed.items())
         inputs = [key for key in arguments if key not in constants]
         return Function(role, inputs, [outputs[place] for place in returned], layers, constants)
 
@@ -88,8 +88,8 @@ class Body(Subgraph):
         try:
             return _declared(b, self.call(b, arguments, state), results)
         except ValueNeeded as needed:
-            given, held = variables_and_constants(dict(enumerate(arguments)))
-            function = self.as_function(b, role, state, held, results, range(len(results) + len(state)))
+            given, fixed = variables_and_constants(dict(enumerate(arguments)))
+            function = self.as_function(b, role, state, fixed, results, range(len(results) + len(state)))
             raise DriverNeeded(Call(function), list(given.values()), cause=needed) from None
 
 
@@ -167,7 +167,7 @@ class Loop:
         counts = {len(self.storages), len(self.body.inputs), len(self.body.outputs), len(values) - len(self.state)}
         require(len(counts) == 1 and len(self.condition.outputs) == 1, "its subgraphs don't fit its variables")
         try:
-            results = self._rolled(b, values)
+            results = self._native(b, values)
         except UnsupportedError:
             raise
         except (ModelError, ValueNeeded):
@@ -175,7 +175,7 @@ class Loop:
         return _declared(b, results, self.storages)
 
     @property
-    def _handed_on(self) -> set[int]:
+    def _invariant(self) -> set[int]:
         """The places of the variables that the body never changes, such as weights."""
         written = {key for layer in self.body.layers for key in layer.outputs}
         return {i for i, key in enumerate(self.body.inputs) if self.body.outputs[i] == key and key not in written}
@@ -194,17 +194,17 @@ class Loop:
         return list(values)
 
     def _drive(self, b: Builder, first: Sequence[Value]) -> NoReturn:
-        held: dict[Key, Value] = {i: first[i] for i in sorted(self._handed_on) if first[i].constant}
-        carried = [i for i in range(len(first)) if i not in held]
+        fixed: dict[Key, Value] = {i: first[i] for i in sorted(self._invariant) if first[i].constant}
+        carried = [i for i in range(len(first)) if i not in fixed]
         driver = _TripByTrip(
-            self.condition.as_function(b, "condition", self.state, held, [], [0]),
-            self.body.as_function(b, "body", self.state, held, [x.storage for x in first], carried),
+            self.condition.as_function(b, "condition", self.state, fixed, [], [0]),
+            self.body.as_function(b, "body", self.state, fixed, [x.storage for x in first], carried),
         )
-        raise DriverNeeded(driver, [first[i] for i in carried], partial(self._finish, held))
+        raise DriverNeeded(driver, [first[i] for i in carried], partial(self._finish, fixed))
 
-    def _finish(self, held: Mapping[Key, Value], b: Builder, results: Sequence[Value | None]) -> list[Value]:
+    def _finish(self, fixed: Mapping[Key, Value], b: Builder, results: Sequence[Value | None]) -> list[Value]:
         carried = iter(_given(results, 0))
-        values = [held.get(i) or next(carried) for i in range(len(held) + len(results))]
+        values = [fixed.get(i) or next(carried) for i in range(len(fixed) + len(results))]
         return _declared(b, values, self.storages)
 
     def _goes_on(self, b: Builder, values: Sequence[Value]) -> bool:
@@ -215,9 +215,9 @@ class Loop:
     def _next(self, b: Builder, values: Sequence[Value]) -> list[Value]:
         return _declared(b, self.body.call(b, values, self.state), [value.storage for value in values])
 
-    def _rolled(self, b: Builder, first: Sequence[Value]) -> list[Value]:
-        """What the body only hands on is read from outside, and so stays constant."""
-        carried = sorted(set(range(len(first))) - self._handed_on)
+    def _native(self, b: Builder, first: Sequence[Value]) -> list[Value]:
+        """The invariant variables are read from outside the loop, so that constants stay constants."""
+        carried = sorted(set(range(len(first))) - self._invariant)
 
         def complete(variables: Sequence[Value]) -> list[Value]:
             changed = dict(zip(carried, variables, strict=True))

@@ -37,6 +37,7 @@ def with_list_writes(
         return operands(head, "RESHAPE", 2)[0] if holds(tail, rest) else None
 
     replaced: dict[Key, Layer | None] = {}
+    """By a layer's output: its replacement, or `None` if it goes."""
     for key, layer in producers.items():
         before, item, after = operands(key, "CONCATENATION", 3)
         (items, start, size), (same, resumption, remainder) = (operands(part, "SLICE", 3) for part in (before, after))
@@ -44,7 +45,8 @@ def with_list_writes(
         is_write = index is not None and (index, items) == (counter, same) and readers[before] == readers[after] == 1
         if is_write and None not in (items, item) and holds(start, 0) and holds(step, 1) and holds(remainder, -1):
             replaced |= {key: replace(layer, inputs=(items, index, item), translate=_write), before: None, after: None}
-    return [new for layer in layers if (new := replaced.get(next(iter(layer.outputs), None), layer))]
+    rewritten = (replaced.get(layer.outputs[0], layer) if layer.outputs else layer for layer in layers)
+    return [layer for layer in rewritten if layer]
 
 
 def _write(b: Builder, inputs: Sequence[Value | None]) -> list[Value]:

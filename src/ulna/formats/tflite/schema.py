@@ -129,6 +129,16 @@ class OperatorCode(Table):
     custom_code = text(1)
     builtin_code = integer(3)
 
+    @property
+    def builtin_name(self) -> str:
+        """The code began as a byte. Codes past 127 are only in the wider field, which old files lack."""
+        number = max(self.builtin_code, self.deprecated_builtin_code)
+        return BUILTIN_OPERATORS.get(number, f"BUILTIN_{number}")
+
+    @property
+    def operator_name(self) -> str:
+        return self.custom_code if self.builtin_name == "CUSTOM" else self.builtin_name
+
 
 class Buffer(Table):
     data = array(0, "B")

@@ -104,10 +104,11 @@ class SubgraphReader:
         """For each result of dequantizing a constant, that constant."""
         layers = [layer for operator in table.operators if (layer := self._layer(operator))]
         self.output_handles = self._handles_of(table.outputs)
-        inputs = tuple(self._data(table.inputs))
+        inputs = tuple(self._without_handles(table.inputs))
         storages = tuple(self.tensor(i).storage for i in inputs)
-        outputs = tuple(map(self._read, self._data(table.outputs)))
-        if index and any(layer.kind == "SLICE" for layer in layers):
+        outputs = tuple(map(self._read, self._without_handles(table.outputs)))
+        is_main = index == 0
+        if not is_main and any(layer.kind == "SLICE" for layer in layers):
             plain = {i for op in table.operators if _has_default_options(op) for i in op.outputs[:1]}
             layers = with_list_writes(layers, self._constants, outputs, plain)
         self.body = Body(inputs, outputs, tuple(layers), self._constants, storages, tuple(self._state))
@@ -139,23 +140,25 @@ class SubgraphReader:
     def _outputs(self, indices: Iterable[int]) -> list[Key]:
         return [self._read(index) if index in self._variables else index for index in indices]
 
-    def _data(self, indices: Iterable[int]) -> list[int]:
+    def _without_handles(self, indices: Iterable[int]) -> list[int]:
         return [index for index in indices if index not in self._handles]
 
     def _handles_of(self, indices: Iterable[int]) -> Handles:
         return tuple(self._handles.get(index) for index in indices)
 
     def _layer(self, operator: schema.Operator) -> Layer | None:
+        """`None` if reading the operator does all its work. One that Ulna lacks becomes a layer that raises."""
         source = self._source
         code = item(source.model.operator_codes, operator.opcode_index, "operator code")
-        number = max(code.builtin_code, code.deprecated_builtin_code)
-        builtin = schema.BUILTIN_OPERATORS.get(number, f"BUILTIN_{number}")
-        kind, known = (code.custom_code, CUSTOM) if builtin == "CUSTOM" else (builtin, BUILTIN)
+        builtin, kind = code.builtin_name, code.operator_name
+        known = CUSTOM if builtin == "CUSTOM" else BUILTIN
+        # A user's function replaces one of Ulna's custom operators, but never a builtin one.
+        is_supplied = kind in source.custom_ops and (builtin == "CUSTOM" or kind not in BUILTIN)
         name = source.layer_names.take(next((self.tensor(i).name for i in operator.outputs[:1]), "") or kind)
         try:
             if builtin in STRUCTURAL:
                 parts = STRUCTURAL[builtin](self, operator)
-            elif kind in source.custom_ops and (known is CUSTOM or kind not in known):
+            elif is_supplied:
                 parts = self._supplied(operator, kind)
             elif kind in known:
                 parts = self._ordinary(operator, kind, known[kind])
@@ -167,7 +170,10 @@ class SubgraphReader:
             parts = (), operator.outputs, partial(_refuse, str(error))
         except ModelError as error:
             raise ModelError(f"layer {name!r} ({kind}): {error}") from None
-        return parts and Layer(name, kind, tuple(parts[0]), tuple(parts[1]), parts[2])
+        if parts is None:
+            return None
+        inputs, outputs, translate = parts
+        return Layer(name, kind, tuple(inputs), tuple(outputs), translate)
 
     def _ordinary(self, table: schema.Operator, kind: str, operator: Operator) -> Parts:
         options = operator.decode(self._custom_options(table)) if operator.decode else _options(table, operator.options)
@@ -213,11 +219,8 @@ class SubgraphReader:
         return self._inputs(table.inputs), self._outputs(table.outputs), call
 
     def _custom_options(self, table: schema.Operator) -> bytes:
-        if table.large_custom_options_offset > 1:
-            return self._source.buffers.span(
-                table.large_custom_options_offset, table.large_custom_options_size
-            ).tobytes()
-        return table.custom_options.tobytes()
+        offset, size = table.large_custom_options_offset, table.large_custom_options_size
+        return self._source.buffers.inside_or_after(table.custom_options, offset, size).tobytes()
 
     def _variable(self, table: schema.Operator, inputs: int, outputs: int) -> Key:
         fits = (len(table.inputs), len(table.outputs)) == (inputs, outputs) and table.inputs[0] in self._handles
@@ -266,9 +269,13 @@ class SubgraphReader:
         state = dict.fromkeys(key for graph in called for key in graph.body.state)
         self._source.count(len(state) // 64)
         self._state.update(state)
-        outputs = self._data(table.outputs)
+        outputs = self._without_handles(table.outputs)
         call = kind(*(graph.body for graph in called), tuple(state), tuple(self.tensor(i).storage for i in outputs))
-        return [*self._inputs(self._data(table.inputs)), *state], [*self._outputs(outputs), *state], call.translate
+        return (
+            [*self._inputs(self._without_handles(table.inputs)), *state],
+            [*self._outputs(outputs), *state],
+            call.translate,
+        )
 
 
 STRUCTURAL: dict[str, Callable[[SubgraphReader, schema.Operator], Parts | None]] = {

@@ -74,9 +74,9 @@ class Buffers:
 
     def __getitem__(self, index: int) -> Array:
         if not index and not self._buffers:
-            return self.span(0, 0)
+            return np.empty(0, np.uint8)
         buffer = item(self._buffers, index, "buffer")
-        return self.span(buffer.offset, buffer.size) if buffer.offset > 1 else buffer.data
+        return self.inside_or_after(buffer.data, buffer.offset, buffer.size)
 
     def expand(self, size: int) -> None:
         """Note a constant that needs memory of its own. A small file can't ask for it without end."""
@@ -84,8 +84,10 @@ class Buffers:
         if self._expandable < 0:
             raise ModelError("the constants expand past the limit of 256 MiB and 64 times the file's size")
 
-    def span(self, offset: int, size: int) -> Array:
-        """Bytes that follow the flatbuffer, where large models keep their weights."""
+    def inside_or_after(self, inside: Array, offset: int, size: int) -> Array:
+        """The bytes `inside` the flatbuffer or, in a large model, those at `offset` in the file, which follow it."""
+        if offset <= 1:  # converters write 1 as a placeholder
+            return inside
         if offset + size > len(self._data):
             raise ModelError("the file is truncated: its weights run past its end. Copy or convert it again")
         return np.frombuffer(self._data, np.uint8, size, offset)
@@ -117,7 +119,8 @@ class Tensor:
         """The shape, with `None` for a free dimension."""
         signature = self.table.shape_signature
         signature = signature if len(signature) == len(self.shape) else self.shape
-        return tuple(None if min(pair) < 0 else pair[0] for pair in zip(self.shape, signature, strict=True))
+        pairs = zip(self.shape, signature, strict=True)
+        return tuple(None if stored < 0 or declared < 0 else stored for stored, declared in pairs)
 
     @cached_property
     def storage(self) -> Storage:

@@ -9,12 +9,18 @@ from dataclasses import replace
 from typing import Any
 
 from ulna.errors import UnsupportedError
-from ulna.formats.tflite.exact import activations, arithmetic, detection, linear, recurrent, softmax, spatial
+from ulna.formats.tflite.exact import (  # noqa: F401 (importing a family registers it)
+    activations,
+    arithmetic,
+    detection,
+    linear,
+    recurrent,
+    softmax,
+    spatial,
+)
 from ulna.formats.tflite.exact.registry import EXACT
 from ulna.formats.tflite.operators import Operator, Use, indexing, movement
 from ulna.formats.tflite.tensors import Tensor
-
-FAMILIES = linear, spatial, arithmetic, activations, softmax, recurrent, detection
 
 _EXACT_FAMILIES = {movement.__name__, indexing.__name__}
 _EXACT_AS_THEY_ARE = {
@@ -26,8 +32,8 @@ _EXACT_AS_THEY_ARE = {
 
 def exact_form(operator: Operator, use: Use[Any], inputs: Sequence[Tensor]) -> Operator:
     """What stands for `operator` in this use. Float layers stay as they are, whatever their weights."""
-    activations = [*use.outputs, *(tensor for tensor in inputs if not tensor.is_constant)]
-    storages = [storage for tensor in activations if (storage := use.effective(tensor.storage)).quantization]
+    computed = [*use.outputs, *(tensor for tensor in inputs if not tensor.is_constant)]
+    storages = [storage for tensor in computed if (storage := use.effective(tensor.storage)).quantization]
     if not storages or use.kind.startswith("Signal"):
         return operator
     if use.kind in EXACT:

@@ -12,7 +12,7 @@ from ulna.formats.tflite.exact.operands import (
     NARROW,
     clamp_levels,
     no_exact_form,
-    on_chords,
+    piecewise_linear,
     require_quantized,
     scale,
     scale32,
@@ -46,7 +46,7 @@ def _interpolated(b: Builder, x: Value, result: Storage, function: Callable[[Arr
     require_quantized("int16", x, result)
     low, high = (scale32(x) * level for level in x.storage.level_bounds)
     least, greatest = (scale32(result) * level for level in result.level_bounds)
-    return tabulated(b, x, result, lambda _: on_chords(function, low, high, 2**16 / (greatest - least)))
+    return tabulated(b, x, result, lambda _: piecewise_linear(function, low, high, 2**16 / (greatest - least)))
 
 
 @exact("EXP LOG")
@@ -80,9 +80,8 @@ def rsqrt(b: Builder, use: Plain, x: Value) -> Value:
 def sqrt(b: Builder, use: Plain, x: Value) -> Value:
     """The kernel rounds down."""
     require_quantized("int8 int16", x, use.storage)
-    return tabulated(
-        b, x, use.storage, lambda n: np.trunc(np.sqrt(n.astype(FLOAT32) * scale32(x)) / scale32(use.storage))
-    )
+    step, result_step = scale32(x), scale32(use.storage)
+    return tabulated(b, x, use.storage, lambda levels: np.trunc(np.sqrt(levels.astype(FLOAT32) * step) / result_step))
 
 
 @exact("ELU")
@@ -124,20 +123,20 @@ def _in_table_units(levels: Array, step: float, exponents: tuple[int, ...]) -> A
 
 
 @exact("LOGISTIC TANH")
-def squash(b: Builder, use: Plain, x: Value) -> Value:
+def logistic_or_tanh(b: Builder, use: Plain, x: Value) -> Value:
     if x.dtype != np.int16:
         return _sampled(b, x, use.storage, _rounded(np.tanh) if use.kind == "TANH" else lambda x: 1 / (1 + _exp(-x)))
     require_quantized("int16", x, use.storage)
 
     def logistic(levels: Array) -> Array:
         units = _in_table_units(levels, scale(x), (-12,))
-        of_size = _between_knots(np.abs(units), 9, 32767 << 10)
-        return (np.where(units >= 0, of_size, 2**25 - 1 - of_size) + 2**9) >> 10
+        of_magnitude = _between_knots(np.abs(units), 9, 32767 << 10)
+        return (np.where(units >= 0, of_magnitude, 2**25 - 1 - of_magnitude) + 2**9) >> 10
 
     def tanh(levels: Array) -> Array:
         units = _in_table_units(levels, scale(x), (-12, -11))
-        of_size = _between_knots(np.abs(units), 8, 65535 << 8) - 2**23
-        return (np.where(units >= 0, of_size, -1 - of_size) + 2**7) >> 8
+        of_magnitude = _between_knots(np.abs(units), 8, 65535 << 8) - 2**23
+        return (np.where(units >= 0, of_magnitude, -1 - of_magnitude) + 2**7) >> 8
 
     return tabulated(b, x, use.storage, tanh if use.kind == "TANH" else logistic)
 

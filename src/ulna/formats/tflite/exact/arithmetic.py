@@ -122,9 +122,8 @@ def mean(b: Builder, use: Use[o.ReducerOptions], x: Value, axes: Value) -> Value
     divisor = count if use.kind == "MEAN" else 1
     if has_free(divisor):  # `Requantize` takes only a constant factor
         factor = b.from_extents(_over_count, [ratio, divisor], TensorType((2,), Storage(INT32)))
-        y = fixed.saturated(
-            b, scaled_twice(b, b.reinterpret(total, None), b.item(factor, 0), b.item(factor, 1)), result
-        )
+        levels = scaled_twice(b, b.reinterpret(total, None), b.item(factor, 0), b.item(factor, 1))
+        y = fixed.saturated(b, levels, result)
     else:
         largest = math.inf if has_free(count) else int(count) * fixed.reach(x.storage)
         y = fixed.scaled(b, total, Multiplier(*_over_count(ratio, int(divisor))), largest, result)

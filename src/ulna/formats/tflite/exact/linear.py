@@ -39,6 +39,10 @@ def _largest_sum(op: Conv | MatMul | TransposedConv, x: Value, weights: Value, e
     return fixed.reach(x.storage) * float(np.abs(weights.real_data).sum(summed).max(initial=0))
 
 
+def _largest_element(x: Value) -> float:
+    return np.abs(x.data, dtype=float).max(initial=0) if x.constant else math.inf
+
+
 def sums_of_products(
     b: Builder, op: Conv | MatMul | TransposedConv, x: Value, weights: Value, bias: Value | None = None
 ) -> Sums:
@@ -50,8 +54,7 @@ def sums_of_products(
     zeros = own.zero_points if np.ptp(own.zero_points) else own.zero_points[0]
     weights = b.reinterpret(weights, Quantization(1, zeros, own.axis))
     bias = bias and b.reshape(b.reinterpret(bias, None), [-1])
-    largest_bias = 0.0 if not bias else np.abs(bias.data, dtype=float).max(initial=0) if bias.constant else math.inf
-    largest = _largest_sum(op, x, weights, 2**29)
+    largest, largest_bias = _largest_sum(op, x, weights, 2**29), _largest_element(bias) if bias else 0.0
 
     storage = fixed.int32_storage(x)
     if isinstance(op, TransposedConv) and largest < 2**24:  # a backend may sum it in float32
@@ -80,7 +83,7 @@ def _ratios(x: Value, weights: Value, result: Storage) -> Array:
     return scale(x) * (scales if scales.size > 1 else scales.reshape(())) / scale(result)
 
 
-def _scaled_as_words(
+def _scaled_in_64_bits(
     b: Builder, sums: Sums, factor: Multiplier, result: Storage, bounds: tuple[int, int] | None
 ) -> Value:
     """Kernels with 64-bit sums take 15 bits of the factor, and round once with ties upward."""
@@ -108,7 +111,7 @@ def _convolved(
     sums, bounds = sums_of_products(b, op, x, weights, bias), activation_levels(result, activation)
     factor = Multiplier.of(_ratios(x, weights, result))
     if x.dtype == np.int16 and not (bias and bias.dtype == INT32):
-        return _scaled_as_words(b, sums, factor, result, bounds)
+        return _scaled_in_64_bits(b, sums, factor, result, bounds)
     return fixed.scaled(b, as_int32(b, sums), factor, sums.largest, result, bounds)
 
 
@@ -166,5 +169,5 @@ def batch_matmul(b: Builder, use: Use[o.BatchMatMulOptions], x: Value, y: Value)
     sums = sums_of_products(b, MatMul(), *linear.adjoints(b, use.options, x, y))
     factor = Multiplier.of(_ratios(x, y, use.storage))
     if x.dtype == np.int16:
-        return _scaled_as_words(b, sums, factor, use.storage, None)
+        return _scaled_in_64_bits(b, sums, factor, use.storage, None)
     return fixed.scaled(b, as_int32(b, sums), factor, sums.largest, use.storage)

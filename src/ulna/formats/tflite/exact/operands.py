@@ -27,11 +27,15 @@ def require_quantized(types: str, *tensors: Value | Storage) -> None:
     """All must be of the same one of these `types`, each with one scale."""
     storages = [x.storage if isinstance(x, Value) else x for x in tensors]
     first = storages[0].dtype
-    if first.name not in types.split() or any(
-        s.dtype != first or not s.quantization or s.is_per_axis for s in storages
-    ):
-        kinds = (f"{'per-axis ' if s.is_per_axis else '' if s.quantization else 'plain '}{s.dtype}" for s in storages)
-        raise no_exact_form(f"these types: {', '.join(kinds)}")
+    are_alike = all(s.dtype == first and s.quantization and not s.is_per_axis for s in storages)
+    if not are_alike or first.name not in types.split():
+        raise no_exact_form(f"these types: {', '.join(map(_described, storages))}")
+
+
+def _described(storage: Storage) -> str:
+    if storage.is_per_axis:
+        return f"per-axis {storage.dtype}"
+    return str(storage.dtype) if storage.quantization else f"plain {storage.dtype}"
 
 
 def scale(x: Value | Storage) -> float:
@@ -49,7 +53,8 @@ def scale32(x: Value | Storage) -> np.float32:
 def clamp_levels(storage: Storage, low: float, high: float) -> tuple[int, int]:
     """The levels of `storage` at which a clamp to real bounds stops."""
     with np.errstate(over="ignore"):
-        least, greatest = np.clip(round_away(np.array([low, high], np.float32) / scale(storage)), *storage.level_bounds)
+        levels = round_away(np.array([low, high], np.float32) / scale(storage))
+    least, greatest = np.clip(levels, *storage.level_bounds)
     return int(least), int(greatest)
 
 
@@ -71,7 +76,7 @@ def tabulated(b: Builder, x: Value, storage: Storage, function: Callable[[Array]
     return b.gather(constant(by_stored, quantization=storage.quantization), b.cast(b.reinterpret(x, None), np.int32), 0)
 
 
-def on_chords(function: Callable[[Array], Array], low: Real, high: Real, levels_in_one: Real) -> Array:
+def piecewise_linear(function: Callable[[Array], Array], low: Real, high: Real, levels_in_one: Real) -> Array:
     """The int16 levels of a function at 65,536 points from `low` to `high`, computed in the type of those.
 
     They lie on the chords between knots, each of which is moved so as to halve its chord's error.
@@ -80,9 +85,8 @@ def on_chords(function: Callable[[Array], Array], low: Real, high: Real, levels_
     starts = low + np.arange(_CHORDS + 1, dtype=type(step)) * step
     values, middles = (function(points) * levels_in_one for points in (starts, starts[:-1] + step / 2))
     errors = round_away((values[1:] + round_away(values[:-1])) / 2) - round_away(middles)
-    moved = np.append(
-        round_away(values[:-1]) - round_away(errors / 2), round_away(function(np.array([high])) * levels_in_one)
-    )
+    last = round_away(function(np.array([high])) * levels_in_one)
+    moved = np.append(round_away(values[:-1]) - round_away(errors / 2), last)
     knots = np.clip(np.nan_to_num(moved, nan=-(2**15)), -(2**15), 2**15 - 1).astype(np.int64)
     place, offset = np.divmod(np.arange(2**16), 2**16 // _CHORDS)
     return (knots[place] + (((knots[place + 1] - knots[place]) * offset + 64) >> 7)).astype(np.int16)

@@ -73,8 +73,8 @@ def one_over_one_plus(x: IntegerTensor, bits: int) -> IntegerTensor:
 
 
 def logistic(x: Array, integer_bits: int, bits: int) -> Array:
-    of_size = one_over_one_plus(exp_of_negative(-np.abs(x), integer_bits, bits), bits)
-    return np.where(x == 0, 1 << (bits - 2), np.where(x > 0, of_size, _one(bits) - of_size))
+    of_magnitude = one_over_one_plus(exp_of_negative(-np.abs(x), integer_bits, bits), bits)
+    return np.where(x == 0, 1 << (bits - 2), np.where(x > 0, of_magnitude, _one(bits) - of_magnitude))
 
 
 def tanh(x: Array, integer_bits: int, bits: int) -> Array:

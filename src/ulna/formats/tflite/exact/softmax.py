@@ -6,7 +6,7 @@ import numpy as np
 
 from ulna.formats.tflite import options as o
 from ulna.formats.tflite.exact import series
-from ulna.formats.tflite.exact.operands import NARROW, no_exact_form, on_chords, require_quantized, scale
+from ulna.formats.tflite.exact.operands import NARROW, no_exact_form, piecewise_linear, require_quantized, scale
 from ulna.formats.tflite.exact.registry import exact
 from ulna.formats.tflite.operators.registry import Use
 from ulna.ir import INT32, INT64, Array, Storage, Value
@@ -26,7 +26,7 @@ def _exponentials(beta: float, step: float) -> Array:
     return (fits * series.exp_of_negative(doubling_high_mul((-below * fits) << shift, fraction), 5, 32)).astype(INT32)
 
 
-def _of_bytes(below: Integers, beta: float, step: float, bits: int) -> Integers:
+def _softmax_8_bit(below: Integers, beta: float, step: float, bits: int) -> Integers:
     """The result counts `2**-bits`. The sum has 12 integer bits."""
     exponentials = below.index_into(_exponentials(beta, step)).astype(INT64)
     total = ((exponentials + 2**11) >> 12).sum()
@@ -37,13 +37,13 @@ def _of_bytes(below: Integers, beta: float, step: float, bits: int) -> Integers:
 
 
 @cache
-def _tables_for_words() -> tuple[Array, Array]:
+def _tables_for_16_bits() -> tuple[Array, Array]:
     """As fractions of 16 bits: `exp(x)` from -10 to 0, and `1 / (1 + x)` from 0 to 1."""
-    return on_chords(np.exp, -10.0, 0.0, 2.0**15), on_chords(lambda x: 1 / (1 + x), 0.0, 1.0, 2.0**15)
+    return piecewise_linear(np.exp, -10.0, 0.0, 2.0**15), piecewise_linear(lambda x: 1 / (1 + x), 0.0, 1.0, 2.0**15)
 
 
-def _of_words(below: Integers, beta: float, step: float) -> Integers:
-    b, (exponentials_table, reciprocals) = below.builder, _tables_for_words()
+def _softmax_16_bit(below: Integers, beta: float, step: float) -> Integers:
+    b, (exponentials_table, reciprocals) = below.builder, _tables_for_16_bits()
     factor = Multiplier.of(step * beta / (10 / 65535))
     distances = Integers(b, fixed.scaled(b, (0 - below).value, factor, 65535))
     exponentials = (distances + 65535).clip(0, 65535).index_into(exponentials_table)
@@ -66,7 +66,7 @@ def softmax(b: Builder, use: Use[o.SoftmaxOptions], x: Value) -> Value:
     greatest = b.apply(Reduce("max", (x.rank - 1,)), x, storage=Storage(x.dtype, x.quantization))
     below = Integers(b, b.sub(fixed.levels(b, greatest), fixed.levels(b, x)))
     if x.dtype == np.int16:
-        stored = _of_words(below, beta, scale(x))
+        stored = _softmax_16_bit(below, beta, scale(x))
     else:
-        stored = _of_bytes(below, beta, scale(x), 8 * result.dtype.itemsize) + result.bounds[0]
+        stored = _softmax_8_bit(below, beta, scale(x), 8 * result.dtype.itemsize) + result.bounds[0]
     return fixed.saturated(b, (stored - fixed.zero_point(result)).value, result)

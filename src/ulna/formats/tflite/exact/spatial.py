@@ -30,7 +30,7 @@ def average_pool(b: Builder, use: Use[o.Pool2DOptions], x: Value) -> Value:
     """The mean is first taken to so many more bits that only a true tie looks like one."""
     require_quantized(NARROW, x, use.storage)
     window, zero = trimmed(spatial.pool_2d_window(use.options, x), x.shape[1:3]), fixed.zero_point(x.storage)
-    bits = 31 - fixed.reach(x.storage).bit_length() - bool(zero)
+    bits = 31 - fixed.reach(x.storage).bit_length() - (1 if zero else 0)  # adding the zero point may take one more
     if math.prod(window.size) >= 2**bits:
         raise no_exact_form(f"a window of {list(window.size)}")
     fine = b.reinterpret(b.apply(Pool("mean", window), x, storage=fixed.int32_storage(x, 2.0**-bits)), None)
@@ -38,19 +38,24 @@ def average_pool(b: Builder, use: Use[o.Pool2DOptions], x: Value) -> Value:
     return fixed.saturated(b, y.value, x.storage, activation_levels(x.storage, use.options.fused_activation_function))
 
 
+def _spans(old: int, new: int, align_corners: bool) -> tuple[int, int]:
+    """The lengths that resizing maps onto each other: from edge to edge, or between the outer pixels' centres."""
+    return (old - 1, new - 1) if align_corners and new > 1 else (old, new)
+
+
 def _float_samples(old: int, new: int, align_corners: bool, half_pixel: bool) -> Array:
     """The rows are each new pixel's two neighbours, and then their weights."""
-    ends, half = align_corners and new > 1, np.float32(half_pixel / 2)
-    places = (np.arange(new, dtype=FLOAT32) + half) * (np.float32(old - ends) / np.float32(new - ends)) - half
+    (old_span, new_span), half = _spans(old, new, align_corners), np.float32(0.5 if half_pixel else 0)
+    places = (np.arange(new, dtype=FLOAT32) + half) * (np.float32(old_span) / np.float32(new_span)) - half
     first, second = (np.clip(neighbour, 0, old - 1) for neighbour in (np.floor(places), np.ceil(places)))
     return np.stack([first, second, 1 - (places - first), places - first])
 
 
 def _integer_samples(old: int, new: int, align_corners: bool, half_pixel: bool) -> Array:
     """Likewise, with places and weights in 1,024ths of a pixel."""
-    ends = align_corners and new > 1
-    step = (1024 * (old - ends) + (new - ends) // 2) // (new - ends)
-    places = np.arange(new) * step + (step // 2 - 512) * half_pixel
+    old_span, new_span = _spans(old, new, align_corners)
+    step = (1024 * old_span + new_span // 2) // new_span
+    places = np.arange(new) * step + (step // 2 - 512 if half_pixel else 0)
     first, second = (np.clip(neighbour >> 10, 0, old - 1) for neighbour in (places, places + 1023))
     return np.stack([first, second, 1024 - (places - 1024 * first), places - 1024 * first])
 
@@ -74,7 +79,7 @@ def _rounds_nothing(op: Resize, x: Value) -> bool:
     """Whether every weight is a multiple of 1/128. Float32 then interpolates bytes exactly, in any order."""
     if has_free((x.shape[1:3], op.shape[1:3])):
         return False
-    ends = op.coordinates == "align_corners"
+    ends = 1 if op.coordinates == "align_corners" else 0
     pairs = zip(x.shape[1:3], op.shape[1:3], strict=True)
     return all(new > ends and 64 * (old - ends) % (new - ends) == 0 and old < 2**16 for old, new in pairs)
 

@@ -24,16 +24,16 @@ _SNR_BITS, _PCAN_BITS = 12, 6
 _LOG_BITS, _LOG_SEGMENT_BITS = 16, 7
 
 
-def _down(b: Builder, x: Value, bits: Operand) -> Value:
+def _shift_right(b: Builder, x: Value, bits: Operand) -> Value:
     return b.map("shift_right", x, bits)
 
 
-def _up(b: Builder, x: Value, bits: Operand) -> Value:
+def _shift_left(b: Builder, x: Value, bits: Operand) -> Value:
     return b.map("shift_left", x, bits)
 
 
-def _rounded_down(b: Builder, x: Value, bits: int) -> Value:
-    return _down(b, b.add(x, 1 << (bits - 1)), bits)
+def _rounding_shift_right(b: Builder, x: Value, bits: int) -> Value:
+    return _shift_right(b, b.add(x, 1 << (bits - 1)), bits)
 
 
 def _wrapped(b: Builder, x: Value, dtype: DTypeLike) -> Value:
@@ -49,14 +49,14 @@ def _bit_length(b: Builder, x: Value) -> Value:
 
 def _mantissa(b: Builder, x: Value, length: Value, bits: int) -> Value:
     """The `bits` bits that follow the leading one of `x`, which has `length` bits."""
-    return b.map("and", _down(b, _up(b, x, bits + 1), length), 2**bits - 1)
+    return b.map("and", _shift_right(b, _shift_left(b, x, bits + 1), length), 2**bits - 1)
 
 
 @custom_operator("SignalWindow", partial(Attributes, known="shift"))
 def window(b: Builder, use: Use[Attributes], x: Value, weights: Value) -> Value:
     for operand in (x, weights):
         require_dtype(operand, np.int16)
-    weighted = _down(b, b.mul(b.cast(x, INT32), b.cast(weights, INT32)), use.options.count("shift", 0, 31))
+    weighted = _shift_right(b, b.mul(b.cast(x, INT32), b.cast(weights, INT32)), use.options.count("shift", 0, 31))
     return b.cast(b.clamp(weighted, _INT16.min, _INT16.max), np.int16)
 
 
@@ -67,7 +67,7 @@ def fft_auto_scale(b: Builder, use: Use[Attributes], x: Value) -> list[Value]:
     wide = b.cast(x, INT64)
     peak = b.reduce("max", b.map("abs", wide), range(x.rank), keep_axes=False)
     room = b.select(b.map("equal", peak, 0), 0, b.map("max", b.sub(15, _bit_length(b, peak)), 0))
-    return [b.cast(_up(b, wide, room), np.int16), b.cast(room, INT32)]
+    return [b.cast(_shift_left(b, wide, room), np.int16), b.cast(room, INT32)]
 
 
 def _rows(b: Builder, x: Value, *item: int) -> Value:
@@ -132,8 +132,10 @@ def filter_bank(
         places = b.add(b.unsqueeze(b.cast(b.slice(starts, 0, range(bands)), INT32), [1]), taps)
         return b.select(is_in_band, b.cast(b.gather(table, b.map("min", places, table.shape[0] - 1), 0), INT64), 0)
 
-    seen = banded(energies, first_bins)
-    own, passed_on = (b.reduce("sum", b.mul(seen, banded(w, first_weights)), [1], False) for w in (weights, unweights))
+    band_energies = banded(energies, first_bins)
+    own, passed_on = (
+        b.reduce("sum", b.mul(band_energies, banded(w, first_weights)), [1], False) for w in (weights, unweights)
+    )
     return b.cast(b.add(b.slice(own, 0, range(1, bands)), b.slice(passed_on, 0, range(bands - 1))), np.uint64)
 
 
@@ -148,7 +150,9 @@ def square_root(b: Builder, use: Use[Attributes], x: Value, scale_bits: Value) -
     too_high = b.map("less_equal", b.map("max", x, 1), b.sub(square, root))
     root = b.sub(b.add(root, b.cast(too_low, np.uint64)), b.cast(too_high, np.uint64))
     greatest = b.select(b.map("less", x, 2**32), constant(2**16 - 1, np.uint64), 2**32 - 1)
-    return b.cast(_down(b, b.map("min", root, greatest), b.cast(b.reshape(scale_bits, ()), np.uint64)), np.uint32)
+    return b.cast(
+        _shift_right(b, b.map("min", root, greatest), b.cast(b.reshape(scale_bits, ()), np.uint64)), np.uint32
+    )
 
 
 _SUBTRACTION_OPTIONS = """
@@ -175,12 +179,12 @@ def spectral_subtraction(b: Builder, use: Use[Attributes], x: Value) -> list[Val
     def rate(name: str) -> Value:
         return b.select(is_odd, constant(p.count(f"alternate_{name}", 0), np.uint64), p.count(name, 0))
 
-    signal = _wrapped(b, _up(b, x, headroom), np.uint32)
+    signal = _wrapped(b, _shift_left(b, x, headroom), np.uint32)
     average = b.add(b.mul(signal, rate("smoothing")), b.mul(noise, rate("one_minus_smoothing")))
-    noise = _wrapped(b, _down(b, average, fraction), np.uint32)
+    noise = _wrapped(b, _shift_right(b, average, fraction), np.uint32)
     clamped = b.map("min", noise, signal)
-    floor = b.cast(_down(b, b.mul(x, p.count("min_signal_remaining", 0)), fraction), np.uint32)
-    y = b.map("max", b.cast(_down(b, b.sub(signal, clamped), headroom), np.uint32), floor)
+    floor = b.cast(_shift_right(b, b.mul(x, p.count("min_signal_remaining", 0)), fraction), np.uint32)
+    y = b.map("max", b.cast(_shift_right(b, b.sub(signal, clamped), headroom), np.uint32), floor)
     noise = b.cast(clamped if p.get("clamping", bool, False) else noise, np.uint32)
     return [y, noise, noise]
 
@@ -190,11 +194,10 @@ def _gain(b: Builder, noise: Value, table: Value) -> Value:
     length = _bit_length(b, noise)
     start, along = b.map("max", b.sub(b.mul(length, 4), 6), 0), _mantissa(b, noise, length, 10)
     level, slope, bend = (b.gather(table, b.add(start, power), 0) for power in range(3))
-    rise = _wrapped(b, b.mul(b.add(_down(b, b.mul(bend, along), 5), b.mul(slope, 32)), along), INT32)
+    rise = _wrapped(b, b.mul(b.add(_shift_right(b, b.mul(bend, along), 5), b.mul(slope, 32)), along), INT32)
     listed = b.gather(table, b.map("min", noise, 2), 0)
-    return _wrapped(
-        b, b.select(b.map("less_equal", noise, 2), listed, b.add(level, _rounded_down(b, rise, 15))), np.int16
-    )
+    is_listed = b.map("less_equal", noise, 2)
+    return _wrapped(b, b.select(is_listed, listed, b.add(level, _rounding_shift_right(b, rise, 15))), np.int16)
 
 
 @custom_operator("SignalPCAN", partial(Attributes, known="snr_shift"))
@@ -204,9 +207,9 @@ def gain_control(b: Builder, use: Use[Attributes], x: Value, noise: Value, gains
         require_dtype(operand, dtype)
         require_rank(operand, 1)
     gain = b.cast(b.cast(_gain(b, b.cast(noise, INT64), b.cast(gains, INT64)), np.uint32), np.uint64)
-    ratio = b.cast(_down(b, b.mul(b.cast(x, np.uint64), gain), use.options.count("snr_shift", 0, 63)), np.uint32)
-    curved = _down(b, b.mul(ratio, ratio), 2 + 2 * _SNR_BITS - _PCAN_BITS)
-    straight = b.sub(_down(b, ratio, _SNR_BITS - _PCAN_BITS), 1 << _PCAN_BITS)
+    ratio = b.cast(_shift_right(b, b.mul(b.cast(x, np.uint64), gain), use.options.count("snr_shift", 0, 63)), np.uint32)
+    curved = _shift_right(b, b.mul(ratio, ratio), 2 + 2 * _SNR_BITS - _PCAN_BITS)
+    straight = b.sub(_shift_right(b, ratio, _SNR_BITS - _PCAN_BITS), 1 << _PCAN_BITS)
     return b.select(b.map("less", ratio, 2 << _SNR_BITS), curved, straight)
 
 
@@ -214,14 +217,14 @@ def gain_control(b: Builder, use: Use[Attributes], x: Value, noise: Value, gains
 def logarithm(b: Builder, use: Use[Attributes], x: Value) -> Value:
     """The binary logarithm is the bit length and the mantissa, plus a tabled correction."""
     require_dtype(x, np.uint32)
-    x = b.cast(_up(b, x, use.options.count("input_correction_bits", 0, 31)), INT64)
+    x = b.cast(_shift_left(b, x, use.options.count("input_correction_bits", 0, 31)), INT64)
     length, within = _bit_length(b, x), _LOG_BITS - _LOG_SEGMENT_BITS
     mantissa, knots = _mantissa(b, x, length, _LOG_BITS), np.linspace(0, 1, 2**_LOG_SEGMENT_BITS + 1)
     corrections = constant(np.round((np.log2(1 + knots) - knots) * 2**_LOG_BITS), INT64)
-    before, after = (b.gather(corrections, b.add(_down(b, mantissa, within), side), 0) for side in (0, 1))
-    between = _down(b, b.mul(b.sub(after, before), b.map("and", mantissa, 2**within - 1)), _LOG_BITS)
+    before, after = (b.gather(corrections, b.add(_shift_right(b, mantissa, within), side), 0) for side in (0, 1))
+    between = _shift_right(b, b.mul(b.sub(after, before), b.map("and", mantissa, 2**within - 1)), _LOG_BITS)
     binary = b.add(b.add(b.mul(b.sub(length, 1), 2**_LOG_BITS), mantissa), b.add(before, between))
-    natural = _rounded_down(b, b.mul(binary, round(math.log(2) * 2**_LOG_BITS)), _LOG_BITS)
+    natural = _rounding_shift_right(b, b.mul(binary, round(math.log(2) * 2**_LOG_BITS)), _LOG_BITS)
     scaled = b.add(b.mul(natural, use.options.count("output_scale", 0)), 1 << (_LOG_BITS - 1))
-    y = b.map("min", _down(b, _wrapped(b, scaled, np.uint32), _LOG_BITS), _INT16.max)
+    y = b.map("min", _shift_right(b, _wrapped(b, scaled, np.uint32), _LOG_BITS), _INT16.max)
     return b.cast(b.select(b.map("greater", x, 1), y, 0), np.int16)

@@ -11,7 +11,7 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.tflite import options as o
 from ulna.formats.tflite.operators.operands import activate, integers, require_rank, rounded, signed_weights
 from ulna.formats.tflite.operators.registry import Use, operator
-from ulna.formats.tflite.operators.spatial import window
+from ulna.formats.tflite.operators.spatial import make_window
 from ulna.formats.tflite.tensors import derived_quantization
 from ulna.ir import FLOAT32, INT32, Storage, Value, is_float
 from ulna.ops import Builder, Conv, MatMul, TransposedConv, Window
@@ -39,7 +39,7 @@ def scaled_bias(b: Builder, bias: Value, *factors: Value | float) -> Value:
 
 
 def as_weights(b: Builder, weights: Value, x: Value) -> Value:
-    """Weights for a float `x`: half precision is widened."""
+    """The weights as a layer on `x` reads them. A float layer widens half precision, and takes bytes as signed."""
     if x.dtype != FLOAT32:
         return weights
     return b.cast(weights, FLOAT32) if is_float(weights.dtype) else signed_weights(b, weights)
@@ -55,9 +55,9 @@ def product(b: Builder, op: Conv | MatMul, x: Value, weights: Value, bias: Value
     return b.apply(op, x, weights, *([bias] if bias else []))
 
 
-def _conv_op(seen: Window, x: Value, weights: Value) -> Conv:
+def _conv_op(window: Window, x: Value, weights: Value) -> Conv:
     """The number of groups is implied by the shapes, and a plan is for one number."""
-    return Conv(seen, int(x.shape[-1] // max(weights.shape[-1], 1)))
+    return Conv(window, int(x.shape[-1] // max(weights.shape[-1], 1)))
 
 
 def _convolve(b: Builder, op: Conv, x: Value, weights: Value, bias: Value | None, *, symmetric: bool) -> Value:
@@ -74,8 +74,8 @@ def conv_and_filters(b: Builder, use: Use[ConvOptions], x: Value, weights: Value
         require(weights.shape[0] == 1, f"depthwise weights of shape {list(weights.shape)} must begin with 1")
         weights = b.transpose(weights, (3, 1, 2, 0))
     dilations = p.dilation_h_factor, p.dilation_w_factor
-    seen = window(x.shape[1:3], weights.shape[1:3], (p.stride_h, p.stride_w), dilations, p.padding)
-    return _conv_op(seen, x, weights), weights
+    window = make_window(x.shape[1:3], weights.shape[1:3], (p.stride_h, p.stride_w), dilations, p.padding)
+    return _conv_op(window, x, weights), weights
 
 
 @operator("CONV_2D", o.Conv2DOptions, note="grouped and dilated too")
@@ -96,9 +96,9 @@ def _geometry_3d(p: o.Conv3DOptions) -> tuple[Sequence[int], Sequence[int], int]
 def conv_3d(b: Builder, use: Use[o.Conv3DOptions], x: Value, weights: Value, bias: Value | None = None) -> Value:
     require_rank(x, 5)
     require_rank(weights, 5)
-    seen = window(x.shape[1:4], weights.shape[:3], *_geometry_3d(use.options))
+    window = make_window(x.shape[1:4], weights.shape[:3], *_geometry_3d(use.options))
     weights = b.move_axis(weights, 4, 0)
-    y = _convolve(b, _conv_op(seen, x, weights), x, weights, bias, symmetric=False)
+    y = _convolve(b, _conv_op(window, x, weights), x, weights, bias, symmetric=False)
     return activate(b, y, use.options.fused_activation_function)
 
 
@@ -108,7 +108,7 @@ def gradient_op(
     """The gradient of the convolution that would take an image of `extents` to `x`."""
     require_rank(x, len(strides) + 2)
     require_rank(weights, x.rank)
-    forward = window(extents, weights.shape[1:-1], strides, dilations, padding)
+    forward = make_window(extents, weights.shape[1:-1], strides, dilations, padding)
     axes = zip(x.shape[1:-1], strides, forward.spans, forward.pads, extents, strict=True)
     crops = tuple((before, (n - 1) * stride + span - before - wanted) for n, stride, span, (before, _), wanted in axes)
     return TransposedConv(replace(forward, pads=crops))

@@ -137,7 +137,8 @@ def split(b: Builder, use: Use[o.SplitOptions], axis: Value, x: Value) -> Sequen
 def split_v(b: Builder, use: Use[o.SplitVOptions], x: Value, sizes: Value, axis: Value) -> Sequence[Value]:
     along, extents = positive_axis(integer(b, axis), x.rank), integers(b, sizes, len(use.outputs))
     if -1 in extents:
-        extents[extents.index(-1)] = x.shape[along] - sum(extents) - 1
+        others = sum(extents) + 1
+        extents[extents.index(-1)] = x.shape[along] - others
     return b.split(x, along, extents)
 
 

@@ -64,14 +64,16 @@ def require_rank(x: Value, *ranks: int) -> None:
         raise ModelError(f"an operand has shape {list(x.shape)}; its rank must be {' or '.join(map(str, ranks))}")
 
 
-ACTIVATION_BOUNDS = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
+NONE, RELU, RELU_N1_TO_1, RELU6, TANH, SIGN_BIT, SIGMOID = range(7)
+"""The codes of fused activations. Only recurrent layers take the last."""
+ACTIVATION_BOUNDS = {NONE: (-math.inf, math.inf), RELU: (0, math.inf), RELU_N1_TO_1: (-1, 1), RELU6: (0, 6)}
 
 
 def activate(b: Builder, x: Value, activation: int) -> Value:
     """Apply a fused activation function."""
     if activation in ACTIVATION_BOUNDS:
         return b.clamp(x, *ACTIVATION_BOUNDS[activation])
-    if activation == 4:
+    if activation == TANH:
         return b.map("tanh", x)
-    name = "SIGN_BIT" if activation == 5 else activation
+    name = "SIGN_BIT" if activation == SIGN_BIT else activation
     raise UnsupportedError(f"the fused activation {name} is not supported")

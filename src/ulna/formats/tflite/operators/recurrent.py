@@ -7,7 +7,7 @@ from typing import TypeAlias
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.tflite import options as o
 from ulna.formats.tflite.operators.linear import as_weights, product, scaled_bias
-from ulna.formats.tflite.operators.operands import activate, require_rank
+from ulna.formats.tflite.operators.operands import SIGMOID, activate, require_rank
 from ulna.formats.tflite.operators.registry import Use, operator
 from ulna.ir import Value
 from ulna.ops import Builder, MatMul
@@ -18,11 +18,9 @@ LstmOptions: TypeAlias = o.LSTMOptions | o.UnidirectionalSequenceLSTMOptions | o
 RnnOptions: TypeAlias = o.RNNOptions | o.SequenceRNNOptions | o.BidirectionalSequenceRNNOptions
 Inputs: TypeAlias = Sequence[Value | None]
 
-_SIGMOID = 6
-
 
 def _activation(code: int) -> Activation:
-    return sigmoid if code == _SIGMOID else partial(activate, activation=code)
+    return sigmoid if code == SIGMOID else partial(activate, activation=code)
 
 
 def _product(options: LstmOptions | RnnOptions | o.SVDFOptions) -> Product:
@@ -41,9 +39,7 @@ def _lstm(
     """`tensors` are four input weights, four recurrent weights, three peepholes, four biases and the projection."""
     p, is_integer = use.options, x.quantization is not None
     if is_integer and len(use.intermediates) != 5:
-        raise UnsupportedError(
-            "of integer LSTMs only the usual kind, with a 16-bit cell and 5 intermediates, is supported"
-        )
+        raise UnsupportedError("an integer LSTM is supported only with a 16-bit cell and 5 intermediates")
     hidden = use.intermediates[4].storage if is_integer else None
     peepholes = (tensors[8], tensors[9], None, tensors[10])
 
@@ -118,15 +114,14 @@ def bidirectional_lstm(
     b: Builder, use: Use[o.BidirectionalSequenceLSTMOptions], *inputs: Value | None
 ) -> Sequence[Value]:
     first, *states = _present(inputs, 0, 35, 36, 37, 38)
-    outputs = []
-    for side, x in enumerate(_directions(first, inputs[39:])):
-        h, c = states[2 * side : 2 * side + 2]
-        cell = _lstm(b, use, x, inputs[1 + 17 * side : 18 + 17 * side])
-        y, *states[2 * side : 2 * side + 2] = cell.sequence(
-            b, x, h, c, time_major=use.options.time_major, reverse=side == 1
-        )
-        outputs.append(y)
-    return [*_merged(b, outputs, use.options.merge_outputs), *states]
+    forward, backward = _directions(first, inputs[39:])
+
+    def direction(x: Value, tensors: Inputs, h: Value, c: Value, *, reverse: bool) -> tuple[Value, Value, Value]:
+        return _lstm(b, use, x, tensors).sequence(b, x, h, c, time_major=use.options.time_major, reverse=reverse)
+
+    forward_y, *forward_state = direction(forward, inputs[1:18], states[0], states[1], reverse=False)
+    backward_y, *backward_state = direction(backward, inputs[18:35], states[2], states[3], reverse=True)
+    return [*_merged(b, [forward_y, backward_y], use.options.merge_outputs), *forward_state, *backward_state]
 
 
 def _rnn(

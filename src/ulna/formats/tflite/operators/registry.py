@@ -44,7 +44,7 @@ class Use(Generic[AnyOptions]):
 
 
 Plain: TypeAlias = Use[Options]
-
+"""The use of an operator that has no options."""
 FirstState: TypeAlias = Callable[[Any, Sequence[TensorType]], Sequence[Array]]
 """The first values of an operator's state, from its options and the types that the file gives its inputs."""
 
@@ -89,14 +89,17 @@ class Operator:
         return results
 
     def _checked(self, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
+        """The inputs to call the function with. Its code object tells as much as `inspect.signature`, and sooner."""
         code = self.function.__code__
-        named = code.co_argcount - 2
+        named = code.co_argcount - 2  # the first two are the builder and the use
         required = named - len(self.function.__defaults__ or ())
-        if not code.co_flags & CO_VARARGS:
+        is_variadic = code.co_flags & CO_VARARGS
+        if not is_variadic:
             if any(inputs[named:]):
                 raise ModelError(f"it has {len(inputs)} inputs but takes at most {named}")
             inputs = inputs[:named]
-        needed = inputs[:required] if self.variables or not code.co_flags & CO_VARARGS else inputs
+        # A list of operands has no gaps. Recurrent layers, which have variables, check their optional ones themselves.
+        needed = inputs if is_variadic and not self.variables else inputs[:required]
         if len(inputs) < required or not all(needed):
             raise ModelError("an input that it needs is missing")
         return inputs

@@ -20,7 +20,7 @@ from ulna.ops.resize import Coordinates, samples_exactly
 SAME, VALID = 0, 1
 
 
-def window(
+def make_window(
     extents: Sequence[int], size: Sequence[int], strides: Sequence[int], dilations: Sequence[int], padding: int
 ) -> Window:
     """A window over `extents` with TFLite's SAME or VALID padding."""
@@ -30,7 +30,7 @@ def window(
 
 
 def _pool_window(x: Value, size: Sequence[int], strides: Sequence[int], padding: int) -> Window:
-    return window(x.shape[1:-1], size, strides, [1] * len(size), padding)
+    return make_window(x.shape[1:-1], size, strides, [1] * len(size), padding)
 
 
 def pool_2d_window(p: o.Pool2DOptions, x: Value) -> Window:
@@ -40,11 +40,11 @@ def pool_2d_window(p: o.Pool2DOptions, x: Value) -> Window:
 
 @operator("AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D", o.Pool2DOptions)
 def pool_2d(b: Builder, use: Use[o.Pool2DOptions], x: Value) -> Value:
-    p, seen = use.options, pool_2d_window(use.options, x)
+    p, window = use.options, pool_2d_window(use.options, x)
     if use.kind == "L2_POOL_2D":
-        y = l2_pool(b, x, seen)
+        y = l2_pool(b, x, window)
     else:
-        y = pool(b, Pool("max" if use.kind == "MAX_POOL_2D" else "mean", seen), x)
+        y = pool(b, Pool("max" if use.kind == "MAX_POOL_2D" else "mean", window), x)
     return activate(b, y, p.fused_activation_function)
 
 
@@ -54,12 +54,12 @@ def pool_3d(b: Builder, use: Use[Attributes], x: Value) -> Value:
     p = use.options
     size, strides = p.get("ksize", list), p.get("strides", list)
     for numbers in (size, strides):
-        if [type(n) for n in numbers] != [int] * 5 or numbers[::4] != [1, 1]:
+        if [type(n) for n in numbers] != [int] * 5 or numbers[0] != 1 or numbers[-1] != 1:
             raise ModelError("its window and strides must be five integers, the first and last of them 1")
     if (layout := p.get("data_format", str, "NDHWC")) != "NDHWC":
         raise UnsupportedError(f"the layout {layout!r} is not supported; use NDHWC")
-    seen = _pool_window(x, size[1:4], strides[1:4], {"SAME": SAME, "VALID": VALID}.get(p.get("padding", str), -1))
-    return pool(b, Pool("max" if use.kind == "MaxPool3D" else "mean", seen), x)
+    window = _pool_window(x, size[1:4], strides[1:4], {"SAME": SAME, "VALID": VALID}.get(p.get("padding", str), -1))
+    return pool(b, Pool("max" if use.kind == "MaxPool3D" else "mean", window), x)
 
 
 def _resized_shape(b: Builder, x: Value, size: Value) -> tuple[int, ...]:
@@ -68,7 +68,9 @@ def _resized_shape(b: Builder, x: Value, size: Value) -> tuple[int, ...]:
 
 
 def _coordinates(p: o.ResizeBilinearOptions | o.ResizeNearestNeighborOptions) -> Coordinates:
-    return "half_pixel" if p.half_pixel_centers else "align_corners" if p.align_corners else "asymmetric"
+    if p.half_pixel_centers:
+        return "half_pixel"
+    return "align_corners" if p.align_corners else "asymmetric"
 
 
 def bilinear_op(b: Builder, p: o.ResizeBilinearOptions, x: Value, size: Value) -> Resize:
@@ -104,6 +106,7 @@ def resize_nearest(b: Builder, use: Use[o.ResizeNearestNeighborOptions], x: Valu
 
 
 def _neighbours(old: int, new: int, align_corners: bool, half_pixel: bool) -> Array:
-    ends = align_corners and new > 1
-    places = (np.arange(new, dtype=np.float32) + np.float32(half_pixel / 2)) * np.float32((old - ends) / (new - ends))
-    return np.minimum(np.floor(places.astype(np.float64) + align_corners / 2), old - 1).astype(np.int32)
+    step = np.float32((old - 1) / (new - 1) if align_corners and new > 1 else old / new)
+    places = (np.arange(new, dtype=np.float32) + np.float32(0.5 if half_pixel else 0)) * step
+    rounded = np.floor(places.astype(np.float64) + (0.5 if align_corners else 0))
+    return np.minimum(rounded, old - 1).astype(np.int32)

@@ -58,7 +58,8 @@ def transform_tensor(b: Builder, use: Use[Attributes], image: Value, matrix: Val
     require_rank(image, 4)
     centres = constant(np.indices(_output_size(use.options), FLOAT32).T[None] + np.float32(0.5))
     points = b.sub(_transformed(b, centres, matrix), 0.5)
-    last = b.shape_tensor([n - 1 for n in image.shape[2:0:-1]], (2,), points.dtype)
+    _, height, width, _ = image.shape
+    last = b.shape_tensor([width - 1, height - 1], (2,), points.dtype)
     within = b.map("and", b.map("greater_equal", points, 0), b.map("less_equal", points, last))
     return b.select(b.reduce("min", within, [-1]), resampler(b, use, image, points), 0)
 
