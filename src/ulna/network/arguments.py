@@ -84,10 +84,8 @@ def sliding(
 ) -> _Sliding:
     """`kind` with a window of `size` set to slide over a tensor of `shape`."""
     rank = len(kind.strides)
-    strides, dilations = (
-        integers(stride, rank, "stride"),
-        integers(1 if dilation is None else dilation, rank, "dilation"),
-    )
+    strides = integers(stride, rank, "stride")
+    dilations = integers(1 if dilation is None else dilation, rank, "dilation")
     require(min(*strides, *dilations) > 0, "strides and dilations must be positive")
     if not isinstance(padding, str):
         pads = pairs(padding, rank)

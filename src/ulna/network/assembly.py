@@ -129,7 +129,7 @@ class Assembly:
             raise ModelError(f"input {name!r} needs a shape of whole numbers, not {list(extents)}")
         kind = TensorType(tuple(map(int, extents)), storage_of(dtype, quantization))
         slot = Slot(kind.shape, kind.storage)
-        inputs.append(Binding(self._names.take(self._free(name)), len(inputs), slot))
+        inputs.append(Binding(self._names.take(self._unused(name)), len(inputs), slot))
         return Tensor(name, self, slot, Value(kind))
 
     def constant(self, array: ArrayLike, quantization: Scaling | None = None) -> Tensor:
@@ -162,7 +162,7 @@ class Assembly:
 
     def layers(self, descriptor: Descriptor, *inputs: Operand | None, **options: Unpack[Options]) -> list[Tensor]:
         """Add a layer by its descriptor, and return all of its outputs."""
-        name = self._free(options["name"]) if options.get("name") else descriptor.kind
+        name = self._unused(options["name"]) if options.get("name") else descriptor.kind
         try:
             if unknown := options.keys() - Options.__optional_keys__:
                 raise ModelError(f"it has no option {min(unknown)!r}")
@@ -183,7 +183,7 @@ class Assembly:
         )
         return [Tensor(f"{name}:{i}" if i else name, self, slots[i], value) for i, value in enumerate(values)]
 
-    def _free(self, name: str) -> str:
+    def _unused(self, name: str) -> str:
         require(isinstance(name, str) and name, f"a name must be a string that is not empty, not {name!r}")
         require(name not in self._names, f"the name {name!r} is taken")
         return name

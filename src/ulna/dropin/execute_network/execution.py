@@ -38,21 +38,21 @@ Flags = Mapping[str, Any]
 Feed = Sequence[Array]
 
 
-def _tap(flags: Flags) -> DebugCallback | None:
+def _debug_callback(flags: Flags) -> DebugCallback | None:
     """What prints or saves every layer's outputs."""
     prints, folder, numbers = flags["print_intermediate_layers"], None, dict[str, int]()
     if flags["print_intermediate_layers_to_file"]:
         folder = Path(tempfile.mkdtemp(prefix="ArmNNIntermediateLayerOutputs-"))
         say(f"Info: Intermediate tensors will be written to {folder}")
 
-    def tap(layer: str, spec: TensorSpec, array: Array) -> None:
+    def callback(layer: str, spec: TensorSpec, array: Array) -> None:
         if prints:
             click.echo(describe_tensor(layer, spec, array))
         if folder:
             number = numbers.setdefault(spec.name, len(numbers))
             np.save(folder / f"{number}_{re.sub('[^A-Za-z0-9]', '_', spec.name)[:100]}.npy", array)
 
-    return tap if prints or folder else None
+    return callback if prints or folder else None
 
 
 def _keywords(flags: Flags) -> dict[str, Any]:
@@ -101,14 +101,14 @@ def _feeds(model: Model, order: Sequence[int], flags: Flags) -> list[Feed]:
 
 def _runs(model: Model, feeds: Iterator[Feed], flags: Flags, profiles: list[Profile]) -> Iterator[tuple[Result, float]]:
     """Each run's result and milliseconds."""
-    pool = 0 if flags["event_based_profiling"] else flags["thread_pool_size"] or flags["concurrent"]
+    runs_at_once = flags["thread_pool_size"] or int(flags["concurrent"])
     pending: deque[tuple[Future[Result], float]] = deque()
     out = None
     for feed in feeds:
         start = time.perf_counter()
-        if pool:
+        if runs_at_once and not flags["event_based_profiling"]:
             pending.append((model.submit(*feed), start))
-            if len(pending) < pool:
+            if len(pending) < runs_at_once:
                 continue
             future, start = pending.popleft()
             result = future.result()
@@ -139,19 +139,17 @@ def execute(flags: Flags) -> None:
     path, keywords = flags["model_path"], _keywords(flags)
     for file in flags["write_outputs_to_file"]:
         refuse_overwrite(file, path, *flags["input_tensor_data"], *flags["compare_output"])
-    model = load(path, **keywords, debug=_tap(flags))
-    inputs, outputs = (
-        _order(flags["input_name"], model.inputs, "input"),
-        _order(flags["output_name"], model.outputs, "output"),
-    )
+    model = load(path, **keywords, debug=_debug_callback(flags))
+    inputs = _order(flags["input_name"], model.inputs, "input")
+    outputs = _order(flags["output_name"], model.outputs, "output")
     feeds = _feeds(model, inputs, flags)
     destinations = _sets(flags["write_outputs_to_file"], len(outputs), "-w", "outputs")
     expected = _sets(flags["compare_output"], len(outputs), "-C", "outputs")
     for flag, sets in (("-d", feeds), ("-w", destinations), ("-C", expected)):
         if len(sets) > flags["iterations"]:
             say(f"Warning: {flag} names {len(sets)} sets of files, but -I asks for fewer runs, so some are unused.")
-    rivals = flags["compare_output_with_backend"]
-    rival = load(path, backends=rivals, shapes=keywords["shapes"]) if rivals else None
+    other_backends = flags["compare_output_with_backend"]
+    other_model = load(path, backends=other_backends, shapes=keywords["shapes"]) if other_backends else None
     if flags["visualize_optimized_model"]:
         refuse_overwrite(drawing := Path(path).with_suffix(".dot"), path)
         tools.convert(model, drawing)
@@ -178,8 +176,8 @@ def execute(flags: Flags) -> None:
         if number >= iterations - len(expected):
             for file, (name, array) in zip(expected[number % len(expected)], named, strict=True):
                 say(text.byte_level_error(array, text.read_back(file, name, array)))
-        if rival:
-            for (_, ours), (_, theirs) in zip(named, shown(rival.run(*feeds[number % len(feeds)])), strict=True):
+        if other_model:
+            for (_, ours), (_, theirs) in zip(named, shown(other_model.run(*feeds[number % len(feeds)])), strict=True):
                 say(text.byte_level_error(ours, theirs))
     if profiles:
         click.echo(json.dumps(reduce(add, profiles).armnn_json(), indent="\t"))

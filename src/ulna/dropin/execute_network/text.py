@@ -54,5 +54,5 @@ def read_back(path: str, name: str, like: Array) -> Array:
 
 def byte_level_error(first: Array, second: Array) -> str:
     a, b = (np.frombuffer(array.tobytes(), np.uint8).astype(np.float64) for array in (first, second))
-    error = np.inf if a.size != b.size else np.sqrt(np.mean((a - b) ** 2)) if a.size else 0
+    error = np.sqrt(((a - b) ** 2).sum() / max(a.size, 1)) if a.size == b.size else np.inf
     return f"Byte level root mean square error: {error:g}"

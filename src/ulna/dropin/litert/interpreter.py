@@ -97,7 +97,7 @@ class Interpreter:
     def allocate_tensors(self) -> None:
         if self._allocated:
             return
-        self._make_room(self._model, list(self._shapes.values()))
+        self._reload_to_fit(self._model, list(self._shapes.values()))
         self._model.reset()
         for spec, (index, shape) in zip(self._model.inputs, self._shapes.items(), strict=True):
             if index not in self._inputs or self._inputs[index].shape != shape:
@@ -154,7 +154,11 @@ class Interpreter:
         return [self._file.details(index, shape=shape) for index, shape in self._shapes.items()]
 
     def get_output_details(self) -> list[dict[str, Any]]:
-        shapes = [y.shape for y in self._results[: len(self._output_indices)]] if self._results else self._planned()
+        shapes = (
+            [y.shape for y in self._results[: len(self._output_indices)]]
+            if self._results
+            else self._planned_output_shapes()
+        )
         return [self._file.details(i, shape=shape) for i, shape in zip(self._output_indices, shapes, strict=True)]
 
     def get_tensor_details(self, subgraph_index: int = 0) -> list[dict[str, Any]]:
@@ -199,7 +203,7 @@ class Interpreter:
         """Run a signature. As in LiteRT, its inputs and outputs stay in their tensors."""
         signature, subgraph = self._model.signatures[table.signature_key], table.subgraph_index
         arrays = [inputs[spec.name] for spec in signature.inputs]
-        if self._make_room(signature, list(map(np.shape, arrays))):
+        if self._reload_to_fit(signature, list(map(np.shape, arrays))):
             signature = self._model.signatures[table.signature_key]
         given = {x.tensor_index: array for x, array in zip(table.inputs, arrays, strict=True)}
         is_main = not subgraph and given.keys() == self._shapes.keys()
@@ -225,8 +229,11 @@ class Interpreter:
             return latest.shape
         return None if subgraph else self._shapes.get(index)
 
-    def _make_room(self, signature: Signature, shapes: Sequence[Shape]) -> bool:
-        """LiteRT resizes even the extents that a file fixes. The first time that is asked for, free them all."""
+    def _reload_to_fit(self, signature: Signature, shapes: Sequence[Shape]) -> bool:
+        """Load the model again with every extent free, if `shapes` need that. Returns whether it did.
+
+        LiteRT lets a program resize even the extents that a file fixes.
+        """
         pairs = list(zip(shapes, signature.inputs, strict=True))
         if all(fits(shape, x.shape) for shape, x in pairs) or any(len(shape) != len(x.shape) for shape, x in pairs):
             return False
@@ -236,12 +243,12 @@ class Interpreter:
         model.close()
         return True
 
-    def _planned(self) -> list[tuple[int | None, ...]]:
+    def _planned_output_shapes(self) -> list[tuple[int | None, ...]]:
         """The outputs' shapes for the present inputs, where they can be told without a run."""
         shapes = list(self._shapes.values())
         if self._latest_planned is None or self._latest_planned[0] != shapes:
             try:
-                self._make_room(self._model, shapes)
+                self._reload_to_fit(self._model, shapes)
                 self._latest_planned = shapes, self._model.output_shapes(shapes)[: len(self._output_indices)]
             except Error as error:
                 raise InterpreterRuntimeError(str(error)) from None

@@ -49,7 +49,14 @@ def _as_list(descriptor: str, member: str, items: Iterable[Any]) -> list[Any]:
     return numbers
 
 
-class _Members:
+class _Struct:
+    """It is equal to another of its type that has equal attributes."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+
+class _Members(_Struct):
     """A record of `m_` attributes. A constructor's arguments are the first of them."""
 
     _defaults: ClassVar[Mapping[str, Any]]
@@ -69,9 +76,6 @@ class _Members:
         elif isinstance(default, float):
             value = float(np.float32(value))
         super().__setattr__(name, value)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
 
 
 def _record(name: str, defaults: Mapping[str, Any]) -> type:
@@ -130,13 +134,10 @@ _OBJECTS: dict[str, Callable[[Any], object]] = {
 """The members whose sequences are not lists."""
 
 
-class _Views:
+class _Views(_Struct):
     def __init__(self, numViews: int = 0, numDimensions: int = 4) -> None:
         self._rank = numDimensions if numViews else 0
         self.m_ViewOrigins = [[0] * numDimensions for _ in range(numViews)]
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
 
     def _view(self, view: int) -> int:
         return item_at(view, self.GetNumViews(), "view")

@@ -196,13 +196,14 @@ def _slot_counts(row: Row, layer: Descriptor, holds: bool) -> tuple[int, int]:
         case layers.StandIn():
             return layer.num_inputs, layer.num_outputs
         case Weighted() if not holds:
-            return 2 + layer.bias_enabled, 1
+            return 3 if layer.bias_enabled else 2, 1
     return row.inputs_before_held if holds else layer.arity[0], _OUTPUTS.get(row.name, 1)
 
 
 def _adder(row: Row) -> Callable[..., IConnectableLayer]:
     """`Add…Layer([descriptor,] [held tensors,] name=None)`"""
-    parameters = [*["descriptor"] * bool(row.fields), *(["params"] if row.is_lstm else row.held)]
+    parameters = ["descriptor"] if row.fields else []
+    parameters += ["params"] if row.is_lstm else row.held
 
     @as_armnn_error()
     def add(self: INetwork, *arguments: Any, name: str | None = None, **keywords: Any) -> IConnectableLayer:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 import ulna
 from ulna.dropin.armnn_options import load_keywords
@@ -100,11 +99,11 @@ class _Ports:
 
     def _fitted(self, id: int, array: Array) -> Array:
         spec = self.specs[id]
-        if array.dtype != spec.dtype or None in spec.shape or array.size != np.prod([n or 0 for n in spec.shape]):
-            raise ArmnnError(
-                f"{self.role} {id} is {spec.dtype} {list(spec.shape)}, not {array.dtype} {list(array.shape)}"
-            )
-        return array.reshape([n or 0 for n in spec.shape])
+        shape = [n for n in spec.shape if n is not None]
+        if array.dtype != spec.dtype or None in spec.shape or array.size != math.prod(shape):
+            wanted, given = f"{spec.dtype} {list(spec.shape)}", f"{array.dtype} {list(array.shape)}"
+            raise ArmnnError(f"{self.role} {id} is {wanted}, not {given}")
+        return array.reshape(shape)
 
 
 class _Loaded:

@@ -59,7 +59,9 @@ class _Entry:
 
     def __init__(self, item: schema.AnyLayer) -> None:
         self.tag, self.table = item.tag, item.layer or fb.Table()
-        bindable = fb.table(0, schema.BindableLayerBase).read(self.table) if self.tag in (INPUT[0], OUTPUT[0]) else None
+        bindable = (
+            fb.table(0, schema.BindableLayerBase).read(self.table) if self.tag in (INPUT.tag, OUTPUT.tag) else None
+        )
         base = bindable.base if bindable else fb.table(0, schema.LayerBase).read(self.table)
         if base is None:
             raise ModelError("the file is damaged: a layer has no name, index or slots")
@@ -82,12 +84,12 @@ class _Reader:
                 require(entry.base.index not in self.sources, "another layer has the same index")
                 self.sources[entry.base.index] = self._outputs(entry)
         for entry in entries:
-            if entry.tag not in (CONSTANT[0], INPUT[0], OUTPUT[0]):
+            if entry.tag not in (CONSTANT.tag, INPUT.tag, OUTPUT.tag):
                 with _about(entry.base):
                     vertex = self._vertex(entry)
                 self.vertices.append(vertex)
-        inputs = self._bindings([entry for entry in entries if entry.tag == INPUT[0]], self.root.input_ids)
-        outputs = self._bindings([entry for entry in entries if entry.tag == OUTPUT[0]], self.root.output_ids)
+        inputs = self._bindings([entry for entry in entries if entry.tag == INPUT.tag], self.root.input_ids)
+        outputs = self._bindings([entry for entry in entries if entry.tag == OUTPUT.tag], self.root.output_ids)
         return Netlist(inputs, self.vertices, outputs)
 
     def _bindings(self, entries: list[_Entry], listed: Sequence[int]) -> list[Binding]:
@@ -97,7 +99,7 @@ class _Reader:
         bindings = []
         for entry in sorted(entries, key=lambda x: places.get(x.binding_id if by_id else x.base.index, len(listed))):
             with _about(entry.base):
-                sources = self.sources[entry.base.index] if entry.tag == INPUT[0] else self._inputs(entry.base)
+                sources = self.sources[entry.base.index] if entry.tag == INPUT.tag else self._inputs(entry.base)
                 require(len(sources) == 1, f"an input or output has one slot, not {len(sources)}")
             bindings.append(Binding(entry.base.name, entry.binding_id, sources[0]))
         return bindings
@@ -106,7 +108,7 @@ class _Reader:
         infos = [slot.info for slot in _in_order(entry.base.outputs)]
         require(all(infos), "one of its outputs has no type")
         slots = [info.slot() for info in infos if info]
-        if entry.tag != CONSTANT[0]:
+        if entry.tag != CONSTANT.tag:
             return slots
         # Readers see a constant as its output declares it, which need not be as its data does.
         elements, quantization = (fb.table(1, schema.ConstTensor).read(entry.table) or schema.ConstTensor()).contents()

@@ -7,14 +7,17 @@ import numpy as np
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats import flatbuffer as fb
 from ulna.formats.armnn.packing import Number, Record, number, vector
-from ulna.ir import BOOL, INT32, Array, Quantization, Storage, Value, is_float
+from ulna.ir import BOOL, INT32, Array, Quantization, Storage, Value
 from ulna.network.descriptor import Slot
 from ulna.ops import constant
 from ulna.ops.checks import require, require_size
 
 _DTYPES = [np.dtype(code) for code in ("f2", "f4", "u1", "i4", "?", "i2", "u1", "i2", "i1", "i1", "i8")]
+"""By their numbers in a file."""
 _NUMBERS = {dtype: _DTYPES.index(dtype) for dtype in _DTYPES} | {np.dtype("u1"): 6, np.dtype("i2"): 7}
+"""Two early types were replaced by 6 and 7, which are the ones to write."""
 _SYMMETRIC_INT8 = 9
+MAX_RANK = 5
 _WIDTHS = (1, 2, 4, 8)
 """Of the elements in each kind of constant data, whose tags count from 1."""
 _UNRANKED, _RANKED, _SCALAR = range(3)
@@ -125,16 +128,17 @@ def tensor_info(shape: tuple[int | None, ...] | None, storage: Storage, *, symme
     dtype, quantization = storage.dtype, storage.quantization
     if dtype not in _NUMBERS:
         raise UnsupportedError(f"the format has no {dtype} tensors")
-    if len(shape or ()) > 5:
-        raise UnsupportedError(f"Arm NN's tensors have at most 5 axes, and one here is {list(shape or ())}")
-    plain = is_float(dtype) or dtype == BOOL or dtype.itemsize >= INT32.itemsize
-    scale, offset, scales, axis = float(not plain), 0, None, None
+    if len(shape or ()) > MAX_RANK:
+        raise UnsupportedError(f"Arm NN's tensors have at most {MAX_RANK} axes, and one here is {list(shape or ())}")
+    is_narrow_integer = dtype.kind in "iu" and dtype.itemsize < INT32.itemsize
+    scale, offset, scales, axis = 1.0 if is_narrow_integer else 0.0, 0, None, None
     if quantization and quantization.axis is not None:
         if quantization.zero_points.any():
             raise UnsupportedError("the format has no zero points for a tensor that is quantized along an axis")
         scale, scales, axis, symmetric = quantization.scales[0], quantization.scales, quantization.axis, True
     elif quantization:
         scale, offset = quantization.scale, quantization.zero_point
+    dimensionality = _RANKED if shape else _SCALAR
     return (
         vector([n or 0 for n in shape or ()]),
         Number("b", _SYMMETRIC_INT8 if dtype == np.int8 and symmetric and not offset else _NUMBERS[dtype]),
@@ -142,7 +146,7 @@ def tensor_info(shape: tuple[int | None, ...] | None, storage: Storage, *, symme
         number("i", offset),
         scales,
         None if axis is None else Number("I", axis),
-        Number("I", _UNRANKED if shape is None else _RANKED if shape else _SCALAR),
+        Number("I", _UNRANKED if shape is None else dimensionality),
         vector([n is not None for n in shape], "B") if shape and None in shape else None,
     )
 

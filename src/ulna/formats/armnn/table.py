@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ulna.formats.armnn.codecs import BOOL, F32, I32, I32S, ORIGINS, PAIRS, ROWS, U32, U32S, Codec, enum
 from ulna.formats.armnn.packing import Record
@@ -46,7 +46,9 @@ class Row:
 
     @property
     def inputs_before_held(self) -> int:
-        return 3 if self.is_lstm else 2 if self.kind is layers.DetectionPostProcess else 1
+        if self.is_lstm:
+            return 3
+        return 2 if self.kind is layers.DetectionPostProcess else 1
 
     @property
     def weights_may_be_inputs(self) -> bool:
@@ -86,10 +88,6 @@ def _all(codec: Codec, names: str) -> dict[str, Codec]:
     return dict.fromkeys(names.split(), codec)
 
 
-def _gates(pattern: str, gates: str) -> str:
-    return "".join(pattern.format(gate) + " " for gate in gates.split()).replace("cell_gate_bias", "cell_bias")
-
-
 _LAYOUT = enum(e.DataLayout, "NHWC NCHW NDHWC NCDHW")
 _NCHW, _TRUE, _LAST_AXIS = _LAYOUT(default=e.DataLayout.NCHW), BOOL(default=True), I32(default=-1)
 _PADS, _DEPTH_PADS = _all(U32, "pad_left pad_right pad_top pad_bottom"), _all(U32, "pad_front pad_back")
@@ -103,15 +101,36 @@ _WEIGHTS = "weights biases"
 
 _PARTS = {"cifg_enabled": _TRUE, **_all(BOOL, "peephole_enabled projection_enabled layer_norm_enabled")}
 _LSTM = {"activation_func": U32, **_all(F32, "clipping_thres_cell clipping_thres_proj"), **_PARTS}
-_GATE_PARTS, _ALL_GATES = ("input_to_{}_weights", "recurrent_to_{}_weights", "{}_gate_bias"), " ".join(GATES)
-_ALWAYS = "".join(_gates(part, "forget cell output") for part in _GATE_PARTS)
-_ALWAYS += "input_to_input_weights recurrent_to_input_weights "
-_LAST = _gates("cell_to_{}_weights", "forget output") + _gates("{}_layer_norm_weights", _ALL_GATES)
-_LSTM_HELD = f"{_ALWAYS} cell_to_input_weights input_gate_bias projection_weights projection_bias {_LAST}"
-_QLSTM_HELD = f"{_ALWAYS} input_gate_bias projection_weights projection_bias cell_to_input_weights {_LAST}"
+_USUAL_GATES = """
+    input_to_forget_weights input_to_cell_weights input_to_output_weights
+    recurrent_to_forget_weights recurrent_to_cell_weights recurrent_to_output_weights
+    forget_gate_bias cell_bias output_gate_bias
+    input_to_input_weights recurrent_to_input_weights
+"""
+_PEEPHOLES_AND_NORMS = """
+    cell_to_forget_weights cell_to_output_weights
+    input_layer_norm_weights forget_layer_norm_weights cell_layer_norm_weights output_layer_norm_weights
+"""
+_PROJECTION = "projection_weights projection_bias"
+_LSTM_HELD = f"{_USUAL_GATES} cell_to_input_weights input_gate_bias {_PROJECTION} {_PEEPHOLES_AND_NORMS}"
+_QLSTM_HELD = f"{_USUAL_GATES} input_gate_bias {_PROJECTION} cell_to_input_weights {_PEEPHOLES_AND_NORMS}"
+_QUANTIZED_LSTM_HELD = """
+    input_to_input_weights input_to_forget_weights input_to_cell_weights input_to_output_weights
+    recurrent_to_input_weights recurrent_to_forget_weights recurrent_to_cell_weights recurrent_to_output_weights
+    input_gate_bias forget_gate_bias cell_bias output_gate_bias
+"""
+_GATE_SCALES = {f"{gate}_intermediate_scale": F32 for gate in GATES}
 
-CONSTANT, INPUT, OUTPUT = (5, 12), (9, 1), (11, 3)
-"""The tags and numbers of the layers that are no vertices of a netlist."""
+
+class Codes(NamedTuple):
+    """As in `Row`."""
+
+    tag: int
+    number: int
+
+
+CONSTANT, INPUT, OUTPUT = Codes(5, 12), Codes(9, 1), Codes(11, 3)
+"""The layers that are not vertices of a netlist."""
 
 # Older layers come first: the writer takes the first row that fits, so that more versions can read its files.
 # fmt: off
@@ -154,7 +173,7 @@ LAYERS = (
          **_all(F32, "nms_score_threshold nms_iou_threshold"), num_classes=U32, use_regular_nms=BOOL,
          **_all(F32, "scale_x scale_y scale_w scale_h")),
     _row(35, 34, layers.Lstm, _LSTM_HELD, **_LSTM),
-    _row(36, 45, layers.QuantizedLstm, "".join(_gates(part, _ALL_GATES) for part in _GATE_PARTS)),
+    _row(36, 45, layers.QuantizedLstm, _QUANTIZED_LSTM_HELD),
     _row(37, 35, layers.Quantize),
     _row(38, 36, layers.Dequantize),
     _row(39, 37, layers.Merge),
@@ -177,7 +196,7 @@ LAYERS = (
          operation=enum(e.UnaryOperation, "Abs Rsqrt Sqrt Exp Neg LogicalNot Log Sin Ceil")),
     _row(56, 55, layers.Transpose, dim_mappings=U32S),
     _row(57, 56, layers.QLstm, _QLSTM_HELD, **_PARTS, cell_clip=F32, projection_clip=F32,
-         **_all(F32, _gates("{}_intermediate_scale", _ALL_GATES)), hidden_state_zero_point=I32, hidden_state_scale=F32),
+         **_GATE_SCALES, hidden_state_zero_point=I32, hidden_state_scale=F32),
     _row(58, 57, layers.Fill, value=F32),
     _row(59, 58, layers.Rank),
     _row(60, 59, layers.LogicalBinary, operation=enum(e.LogicalBinaryOperation)),

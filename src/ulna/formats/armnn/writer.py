@@ -20,6 +20,7 @@ from ulna.network.netlist import ImportedNetlist, Netlist, Source, Vertex
 from ulna.passes import simplify
 
 _ROW_OF_KIND = {row.kind: row for row in LAYERS if not row.alias}
+_WEIGHTED_KINDS = {row.kind for row in LAYERS if row.weights_may_be_inputs}
 
 
 def write(
@@ -54,9 +55,7 @@ class _Writer:
         self.layers: list[Record] = []
         self.places: dict[Source, bytes] = {}
         """The connection to each tensor that has been written."""
-        weighted = [
-            v for v in netlist.vertices if (row := _ROW_OF_KIND.get(type(v.descriptor))) and row.weights_may_be_inputs
-        ]
+        weighted = [vertex for vertex in netlist.vertices if type(vertex.descriptor) in _WEIGHTED_KINDS]
         self.weights_are_inputs = any(not isinstance(x, Value) for vertex in weighted for x in vertex.inputs[1:])
         # The old layout is the one that all versions read, but later ones also apply it to every Constant layer.
         connected = [x for vertex in netlist.vertices for x in self._split(vertex)[0]]
@@ -70,19 +69,21 @@ class _Writer:
         netlist = self.netlist
         for port in netlist.inputs:
             with writing(f"input {port.name!r}"):
-                self._add(INPUT, ((self._base(port.name, INPUT[1], [], [port.source]), number("i", port.id)),))
+                self._add(INPUT.tag, ((self._base(port.name, INPUT.number, [], [port.source]), number("i", port.id)),))
         for vertex in netlist.vertices:
             with writing(f"layer {vertex.name!r} ({vertex.descriptor.kind})"):
                 self._vertex(vertex)
         for port in netlist.outputs:
             with writing(f"output {port.name!r}"):
-                self._add(OUTPUT, ((self._base(port.name, OUTPUT[1], [port.source], []), number("i", port.id)),))
+                self._add(
+                    OUTPUT.tag, ((self._base(port.name, OUTPUT.number, [port.source], []), number("i", port.id)),)
+                )
         ids = [vector([port.id for port in ports], "i") for ports in (netlist.inputs, netlist.outputs)]
         versions = tuple(Number("I", n) for n in (1, not self.old_depthwise, self.weights_are_inputs))
         return self.layers, *ids, versions
 
-    def _add(self, kind: tuple[int, int], table: Record) -> None:
-        self.layers.append((Number("B", kind[0]), table))
+    def _add(self, tag: int, table: Record) -> None:
+        self.layers.append((Number("B", tag), table))
 
     def _base(self, name: str, kind: int, inputs: Sequence[Source | None], outputs: Sequence[Source]) -> Record:
         """The LayerBase of the next layer. Constants among its inputs become layers ahead of it."""
@@ -99,8 +100,8 @@ class _Writer:
 
     def _connection(self, source: Source | None, name: str) -> bytes:
         if isinstance(source, Value) and source not in self.places:
-            base = self._base(source.name or name, CONSTANT[1], [], [source])
-            self._add(CONSTANT, (base, const_tensor(source.data, source.storage)))
+            base = self._base(source.name or name, CONSTANT.number, [], [source])
+            self._add(CONSTANT.tag, (base, const_tensor(source.data, source.storage)))
         if source is None or source not in self.places:
             raise ModelError("one of its inputs comes from nowhere")
         return self.places[source]
@@ -132,7 +133,7 @@ class _Writer:
             descriptor = replace(descriptor, constant_weights=True)
         settings = [row.encode(descriptor)] if row.fields else []
         base = self._base(vertex.name, row.number, connected, vertex.outputs)
-        self._add((row.tag, row.number), (base, *settings, *tensors))
+        self._add(row.tag, (base, *settings, *tensors))
 
 
 def _old_depthwise(vertex: Vertex) -> Record:

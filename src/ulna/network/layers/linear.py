@@ -63,10 +63,12 @@ class Sliding:
 
     def placed(self, pads: Pads, strides: Shape, dilations: Shape | None = None) -> Self:
         """This descriptor with the settings that are given, outermost axis first."""
-        sides = ("pad_right", "pad_left", "pad_bottom", "pad_top", "pad_back", "pad_front")
-        fields: dict[str, Any] = dict(zip(sides, [n for pair in pads for n in pair][::-1], strict=False))
-        fields |= zip(("stride_x", "stride_y", "stride_z"), strides[::-1], strict=False)
-        fields |= zip(("dilation_x", "dilation_y", "dilation_z"), (dilations or ())[::-1], strict=False)
+        fields: dict[str, Any] = {}
+        sides = [("pad_left", "pad_right"), ("pad_top", "pad_bottom"), ("pad_front", "pad_back")]
+        for names, pair in zip(sides, reversed(pads), strict=False):
+            fields |= zip(names, pair, strict=True)
+        fields |= zip(("stride_x", "stride_y", "stride_z"), reversed(strides), strict=False)
+        fields |= zip(("dilation_x", "dilation_y", "dilation_z"), reversed(dilations or ()), strict=False)
         return replace(self, **fields)
 
 
@@ -215,7 +217,9 @@ class BatchMatMul(Descriptor):
         def matrices(x: Value, layout: DataLayout, transpose: bool, adjoint: bool) -> Value:
             require(not (transpose and adjoint), "an operand can't be both transposed and adjoint")
             x = b.move_axis(x, -1, -3) if layout.channel_axis == -1 else x
-            return b.move_axis(x, -2, -1) if transpose else _adjugate(b, x) if adjoint else x
+            if adjoint:
+                return _adjugate(b, x)
+            return b.move_axis(x, -2, -1) if transpose else x
 
         product = b.matmul(
             matrices(x, self.data_layout_x, self.transpose_x, self.adjoint_x),

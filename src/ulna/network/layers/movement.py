@@ -20,6 +20,7 @@ from ulna.ops import Builder, Pads, constant, positive_axis
 from ulna.ops.checks import require, require_axes, require_indices
 from ulna.ops.compose.rearrange import tile
 from ulna.ops.compose.slicing import Masks, strided_slice
+from ulna.ops.families import with_item
 
 
 def _indices(b: Builder, x: Value) -> Value:
@@ -84,7 +85,7 @@ class Concat(Moving):
         require(all(len(shape) == rank for shape in shapes), f"the shapes {[*map(list, shapes)]} differ in rank")
         axis = positive_axis(axis, rank)
         starts = accumulate([shape[axis] for shape in shapes[:-1]], initial=0)
-        return cls(axis, tuple(tuple(start * (i == axis) for i in range(rank)) for start in starts))
+        return cls(axis, tuple(with_item((0,) * rank, axis, start) for start in starts))
 
     def translate(self, b: Builder, first: Value, *rest: Value) -> Value:
         parts, origins = (first, *rest), self.view_origins

@@ -138,8 +138,8 @@ class Lstm(Gated):
 
     def translate(self, b: Builder, x: Value, h: Value, c: Value, *tensors: Value | None) -> Sequence[Value]:
         h, c = self.tuned(self.cell(tensors)).step(b, x, b.cast(h, FLOAT32), b.cast(c, FLOAT32))
-        batch, units = c.shape
-        return b.full((batch, units * (4 - self.cifg_enabled)), 0, FLOAT32), h, c, h
+        (batch, units), gates = c.shape, 3 if self.cifg_enabled else 4
+        return b.full((batch, units * gates), 0, FLOAT32), h, c, h
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ class ArgMinMax(Descriptor):
 
     def translate(self, b: Builder, x: Value) -> Value:
         axis = positive_axis(self.axis, x.rank)
-        indices = b.apply(ops.ArgReduce("max" if self.function else "min", axis), x)
+        indices = b.apply(ops.ArgReduce("max" if self.function == ArgMinMaxFunction.Max else "min", axis), x)
         return _at_least_a_vector(b, b.squeeze(indices, [axis]))
 
 
@@ -81,7 +81,7 @@ class Softmax(Descriptor):
     axis: int = -1
 
     def translate(self, b: Builder, x: Value) -> Value:
-        return b.apply(ops.Softmax(positive_axis(self.axis, x.rank), self.beta, isinstance(self, LogSoftmax)), x)
+        return b.apply(ops.Softmax(positive_axis(self.axis, x.rank), self.beta, log=isinstance(self, LogSoftmax)), x)
 
 
 @dataclass(frozen=True)
@@ -143,5 +143,6 @@ class Normalization(Descriptor):
         if self.norm_method_type is NormalizationAlgorithmMethod.LocalContrast:
             raise UnsupportedError("LocalContrast has a name in Arm NN, but no definition; use LocalBrightness")
         within, radius = _spatial_axes(x, self.data_layout), self.norm_size // 2
-        axes = within if self.norm_channel_type else [self.data_layout.channel_axis]
+        is_within = self.norm_channel_type == NormalizationAlgorithmChannel.Within
+        axes = within if is_within else [self.data_layout.channel_axis]
         return local_response(b, x, axes, (radius, radius), bias=self.k, alpha=self.alpha, beta=self.beta)

@@ -1,7 +1,7 @@
 """Pooling, resizing, and moving blocks between the batch, spatial and channel axes."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from ulna.extents import span
 from ulna.ir import Shape, Value
@@ -13,6 +13,9 @@ from ulna.ops import Resize as Resample
 from ulna.ops.checks import require
 from ulna.ops.compose import rearrange
 from ulna.ops.compose.pooling import l2_pool, pool
+from ulna.ops.resize import Coordinates
+
+_Pair: TypeAlias = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -51,30 +54,37 @@ class Pooling2d(Descriptor, Sliding):
         require(min(*size, *strides) > 0, "a window's size and strides must be positive")
 
         pads, blanks = [], []
-        for axis, extent, k, stride, (before, after) in zip(
-            range(1, 4), extents, size, strides, self.pads, strict=False
-        ):
-            room = extent + before + after - k
-            count = 1 + (-(-room // stride) if self.output_shape_rounding else room // stride)
-            require(count > 0, f"a window of {k} is larger than its padded input, {extent + before + after}")
-            count -= (count - 1) * stride >= extent + before
-            # The windows from `first` up to `last` see some of the input.
-            first, last = max((before - k) // stride + 1, 0), min(count, -(-(extent + before) // stride))
-            require(first < last, "its windows see only padding")
-            start = first * stride - before
-            x = b.slice(x, axis, span(max(start, 0), extent))
-            pads.append((max(-start, 0), max((last - 1) * stride + k - extent - before, 0)))
-            blanks.append((first, count - last))
-
+        for axis, geometry in enumerate(zip(extents, size, strides, self.pads, strict=True), start=1):
+            kept, used_pads, blank = self._along_axis(*geometry)
+            x = b.slice(x, axis, kept)
+            pads.append(used_pads)
+            blanks.append(blank)
         window = Window(size, strides, (1,) * len(size), tuple(pads))
         counted = None
         if self.padding_method is PaddingMethod.IgnoreValue:
             counted = tuple((used[0], min(used[1], given[1])) for used, given in zip(pads, self.pads, strict=True))
-        if self.pool_type is PoolingAlgorithm.L2:
-            y = l2_pool(b, x, window, counted)
+        if self.pool_type == PoolingAlgorithm.Max:
+            y = pool(b, Pool("max", window), x)
+        elif self.pool_type == PoolingAlgorithm.Average:
+            y = pool(b, Pool("mean", window, counted), x)
         else:
-            y = pool(b, Pool("mean", window, counted) if self.pool_type else Pool("max", window), x)
+            y = l2_pool(b, x, window, counted)
         return b.pad(y, [(0, 0), *blanks, (0, 0)])
+
+    def _along_axis(self, extent: int, size: int, stride: int, pads: _Pair) -> tuple[range, _Pair, _Pair]:
+        """The part of the input that windows see, its padding, and how many windows at either end see none of it."""
+        before, after = pads
+        room = extent + before + after - size
+        rounds_up = self.output_shape_rounding == OutputShapeRounding.Ceiling
+        count = 1 + (-(-room // stride) if rounds_up else room // stride)
+        require(count > 0, f"a window of {size} is larger than its padded input, {extent + before + after}")
+        if (count - 1) * stride >= extent + before:  # Arm NN drops a last window that starts past the input
+            count -= 1
+        # The windows from `first` up to `last` see some of the input.
+        first, last = max((before - size) // stride + 1, 0), min(count, -(-(extent + before) // stride))
+        require(first < last, "its windows see only padding")
+        start, end = first * stride - before, (last - 1) * stride + size - before
+        return span(max(start, 0), extent), (max(-start, 0), max(end - extent, 0)), (first, count - last)
 
 
 @dataclass(frozen=True)
@@ -109,9 +119,8 @@ class Resize(Descriptor):
         linear = self.method is ResizeMethod.Bilinear
         if not self.align_corners and not self.half_pixel_centers:
             return Resample(shape, "linear" if linear else "floor", "asymmetric")
-        return Resample(
-            shape, "linear" if linear else "round_up", "align_corners" if self.align_corners else "half_pixel"
-        )
+        coordinates: Coordinates = "align_corners" if self.align_corners else "half_pixel"
+        return Resample(shape, "linear" if linear else "round_up", coordinates)
 
     def translate(self, b: Builder, x: Value) -> Value:
         require_rank(x, 4)

@@ -19,7 +19,8 @@ class ElementwiseMethods(Assembly):
     ) -> Tensor:
         """`a` and `b` are Arm NN's: `a * tanh(b * x)`, `a * x + b`, the upper and lower bound, a slope or alpha."""
         chosen = choice(e.ActivationFunction, function)
-        b = float(chosen is e.ActivationFunction.TanH) if b is None else b
+        if b is None:
+            b = 1.0 if chosen is e.ActivationFunction.TanH else 0.0
         return self.layer(layers.Activation(chosen, float(a), float(b)), x, **options)
 
     def relu(self, x: Tensor, limit: float | None = None, **options: Unpack[Options]) -> Tensor:

@@ -15,6 +15,7 @@ from ulna.network.arguments import Ints, Layout2d, choice, integers
 from ulna.network.assembly import Assembly, Operand, Options, Tensor
 from ulna.ops.builder import positive_axis
 from ulna.ops.checks import require
+from ulna.ops.families import with_item
 
 
 class MovementMethods(Assembly):
@@ -41,7 +42,7 @@ class MovementMethods(Assembly):
         if isinstance(sizes, int | np.integer) and 0 < sizes <= max(x.shape[axis], 1):
             lengths = (x.shape[axis] // int(sizes),) * int(sizes)
         require(sum(lengths) == x.shape[axis], f"an axis of {x.shape[axis]} can't be split into {sizes}")
-        shapes = tuple((*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in lengths)
+        shapes = tuple(with_item(x.shape, axis, n) for n in lengths)
         return self.layers(layers.Splitter(layers.Concat.along(axis, shapes).view_origins, shapes), x, **options)
 
     def stack(self, parts: Sequence[Tensor], axis: int = 0, **options: Unpack[Options]) -> Tensor:

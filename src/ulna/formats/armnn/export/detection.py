@@ -36,7 +36,7 @@ def _whole(
 
 
 def with_whole_detection(graph: Graph, imported_graph: ImportedGraph) -> Graph:
-    """`graph`, which was traced from `imported graph`, with one node for each detection."""
+    """`graph`, which was traced from `imported_graph`, with one node for each detection."""
     ports = len(imported_graph.inputs), len(imported_graph.outputs)
     detects = any(isinstance(node.op, NonMaxSuppression) for node in graph.nodes)
     if not detects or ports != (len(graph.inputs), len(graph.outputs)):

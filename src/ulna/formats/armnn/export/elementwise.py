@@ -45,12 +45,14 @@ def _map(net: Exporter, node: Node, *operands: Tensor, **options: Unpack[Options
     if activation := _activation(node):
         return net.layer(activation, x, **options)
     rank = node.output.rank
-    operands = tuple(net.shaped(y, (*[1] * (rank - len(y.shape)), *y.shape)) for y in operands)
+    operands = tuple(net.shaped(y, with_rank(y.shape, rank)) for y in operands)
     if function in ("and", "or", "not") and x.dtype != BOOL:
         raise lacking(f"bitwise {function}")
     if function in _LAYERS:
         return net.layer(_LAYERS[function], *operands, **options)
-    match function if is_float(x.dtype) else "":
+    if not is_float(x.dtype):
+        raise lacking(f"layer for {function} on {x.dtype}")
+    match function:
         case "floor":
             return net.floor(x)
         case "round":
@@ -67,11 +69,9 @@ def _map(net: Exporter, node: Node, *operands: Tensor, **options: Unpack[Options
 def _clamp(net: Exporter, node: Node, x: Tensor, **options: Unpack[Options]) -> Tensor:
     assert isinstance(node.op, ops.Clamp)
     low, high = node.op.low, node.op.high
-    if (
-        x.quantization == options.get("quantization", False)
-        and tuple(x.storage.encode([low, high])) == x.storage.bounds
-    ):
-        return x
+    keeps_quantization = x.quantization and x.quantization == options.get("quantization")
+    if keeps_quantization and tuple(x.storage.encode([low, high])) == x.storage.bounds:
+        return x  # it saturates at those bounds already
     if (low, high) == (0, math.inf):
         return net.relu(x, **options)
     return net.activation(x, "bounded_relu", high, low, **options)

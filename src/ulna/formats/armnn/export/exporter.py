@@ -2,6 +2,7 @@
 
 A core op mixes storages freely, but a layer of Arm NN takes and gives one data type. A node becomes a quantized
 layer where its types agree; otherwise its operands are dequantized, and its result is quantized afterwards.
+A tensor of more axes than Arm NN allows is held flat.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias, TypeVar, Unpack
 
 from ulna.errors import ModelError, UnsupportedError
+from ulna.formats.armnn.schema import MAX_RANK
 from ulna.ir import FLOAT32, Graph, Node, Op, Quantization, Shape, Storage, Value
 from ulna.network import Network, Tensor
 from ulna.network.assembly import Operand, Options
@@ -33,8 +35,6 @@ from ulna.ops import (
     Transpose,
 )
 
-MAX_RANK = 5
-"""A tensor of more axes is held flat."""
 _UNIT = Quantization(1)
 _Function = TypeVar("_Function", bound=Callable[..., Tensor | Sequence[Tensor]])
 _Test: TypeAlias = Callable[[Node], bool]
@@ -102,7 +102,8 @@ class Exporter(Network):
         options["name"] = self.title
         return super().layers(descriptor, *inputs, **options)
 
-    def _free(self, name: str) -> str:
+    def _unused(self, name: str) -> str:
+        """Any name may repeat here. The later layer gets a number after it."""
         return name
 
     def wrap(self, value: Value) -> Tensor:
@@ -170,7 +171,8 @@ class Exporter(Network):
         elif found.quantized:
             lead = operands[0]
             agree = per_tensor(lead) and per_tensor(target) and lead.dtype == target.dtype and target.dtype.itemsize < 4
-            if agree and (node.inputs[0].quantization or node.inputs[0].dtype == FLOAT32) and found.quantized(node):
+            is_real = node.inputs[0].storage.real_dtype == FLOAT32  # and not plain bytes, which are held as quantized
+            if agree and is_real and found.quantized(node):
                 options = options_for(target)
             else:
                 operands = [self._real(node, operands, i) for i in range(len(operands))]
@@ -186,7 +188,7 @@ class Exporter(Network):
     def _real(self, node: Node, operands: Sequence[Tensor], index: int) -> Tensor:
         """An operand as the plain numbers that the node takes it for."""
         x, value = operands[index], node.inputs[index]
-        if value.quantization or value.dtype == FLOAT32:
+        if value.storage.real_dtype == FLOAT32:
             return self.converted(x, Storage(FLOAT32))
         if x.quantization and not isinstance(node.op, Movement | Pool | Resize):
             raise lacking(f"arithmetic on {value.dtype} that is not quantized")

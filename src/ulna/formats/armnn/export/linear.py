@@ -1,11 +1,11 @@
 """Convolutions and matrix products."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Unpack
 
 from ulna import ops
 from ulna.formats.armnn.export.exporter import Exporter, lacking, per_tensor, rule
-from ulna.ir import INT32, INT64, Node, Storage, with_rank
+from ulna.ir import INT32, INT64, Node, Shape, Storage, with_rank
 from ulna.network import Tensor, layers
 from ulna.network.assembly import Options
 from ulna.network.enums import DataLayout
@@ -23,13 +23,10 @@ def planar(net: Exporter, window: Window, *tensors: Tensor) -> tuple[Window, lis
 
 def _biases(net: Exporter, bias: Tensor | None) -> list[Tensor]:
     """Arm NN's biases have 32 bits, which nearly always hold those of 64."""
-    if (
-        bias
-        and bias.constant
-        and bias.dtype == INT64
-        and (bias.constant.data.astype(INT32) == bias.constant.data).all()
-    ):
-        bias = net.converted(bias, Storage(INT32, bias.quantization))
+    if bias and bias.constant and bias.dtype == INT64:
+        stored = bias.constant.data
+        if (stored.astype(INT32) == stored).all():
+            bias = net.converted(bias, Storage(INT32, bias.quantization))
     return [bias] if bias else []
 
 
@@ -48,6 +45,16 @@ def _has_quantized_weights(node: Node) -> bool:
     return all(per_tensor(y) or (whole and not y.quantization.zero_points.any()) for y in node.inputs if y.quantization)
 
 
+def _transposed_layer(window: Window, output_shape: Shape, *, has_bias: bool) -> layers.TransposeConvolution2d:
+    if len(window.size) == 3 or max(window.dilations) > 1 or min(before for before, _ in window.pads) < 0:
+        raise lacking("transposed convolution in three axes, with dilation, or with negative padding")
+    pads = tuple((before, max(after, 0)) for before, after in window.pads)  # the output shape gives the rest
+    layer = layers.TransposeConvolution2d(
+        output_shape_enabled=True, output_shape=output_shape, bias_enabled=has_bias, data_layout=DataLayout.NHWC
+    )
+    return layer.placed(pads, window.strides)
+
+
 @rule(ops.Conv, _has_quantized_weights)
 @rule(ops.TransposedConv, _has_quantized_weights)
 def _convolution(
@@ -56,28 +63,22 @@ def _convolution(
     op, biases = node.op, _biases(net, bias)
     assert isinstance(op, ops.Conv | ops.TransposedConv)
     window, (x, weights) = planar(net, op.window, x, weights)
-    solid = len(window.size) == 3
+    is_3d, extents = len(window.size) == 3, with_rank(node.output.shape[1:-1], len(window.size))
 
     def single(x: Tensor, weights: Tensor, *bias: Tensor, depthwise: bool = False) -> Tensor:
         if isinstance(op, ops.TransposedConv):
-            if solid or max(window.dilations) > 1 or min(before for before, _ in window.pads) < 0:
-                raise lacking("transposed convolution in three axes, with dilation, or with negative padding")
-            pads = tuple((before, max(after, 0)) for before, after in window.pads)
-            shape = (x.shape[0], *(1, *node.output.shape[1:-1])[-2:], weights.shape[0])
-            kind = layers.TransposeConvolution2d(output_shape_enabled=True, output_shape=shape).placed(
-                pads, window.strides
-            )
-            return net.layer(
-                replace(kind, bias_enabled=bool(bias), data_layout=DataLayout.NHWC), x, weights, *bias, **options
-            )
-        if solid or depthwise:
-            weights = net.ordered(weights, (1, 2, 3, 4, 0) if solid else (3, 1, 2, 0))
-        add = net.conv3d if solid else net.depthwise_conv2d if depthwise else net.conv2d
+            kind = _transposed_layer(window, (x.shape[0], *extents, weights.shape[0]), has_bias=bool(bias))
+            return net.layer(kind, x, weights, *bias, **options)
+        add: Callable[..., Tensor] = net.conv2d
+        if is_3d:
+            add, weights = net.conv3d, net.ordered(weights, (1, 2, 3, 4, 0))
+        elif depthwise:
+            add, weights = net.depthwise_conv2d, net.ordered(weights, (3, 1, 2, 0))
         return add(x, weights, *bias, stride=window.strides, padding=window.pads, dilation=window.dilations, **options)
 
     if op.groups == 1:
         return single(x, weights, *biases)
-    if isinstance(op, ops.Conv) and op.groups == x.shape[-1] and not solid:
+    if isinstance(op, ops.Conv) and op.groups == x.shape[-1] and not is_3d:
         return single(x, weights, *biases, depthwise=True)
     last, count = len(x.shape) - 1, op.groups
     cut = [(net.part(x, last, i, count), *(net.part(y, 0, i, count) for y in (weights, *biases))) for i in range(count)]

@@ -7,7 +7,8 @@ import numpy as np
 
 from ulna import ops
 from ulna.formats.armnn.export.elementwise import numbered, pick
-from ulna.formats.armnn.export.exporter import MAX_RANK, Exporter, lacking, rule
+from ulna.formats.armnn.export.exporter import Exporter, lacking, rule
+from ulna.formats.armnn.schema import MAX_RANK
 from ulna.ir import INT32, Node, Storage, with_rank
 from ulna.network import Tensor, layers
 from ulna.network.enums import PaddingMode

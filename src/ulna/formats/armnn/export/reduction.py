@@ -66,9 +66,8 @@ def _reduce(net: Exporter, node: Node, x: Tensor, **options: Unpack[Options]) ->
     assert isinstance(node.op, ops.Reduce)
     if node.op.kind == "mean":
         return net.mean(x, node.op.axes, keep_dims=True, **options)
-    return net.reduce(
-        node.op.kind, net.cast(x, INT32) if x.dtype == BOOL else x, node.op.axes, keep_dims=True, **options
-    )
+    numbers = net.cast(x, INT32) if x.dtype == BOOL else x
+    return net.reduce(node.op.kind, numbers, node.op.axes, keep_dims=True, **options)
 
 
 @rule(ops.ArgReduce, None)
