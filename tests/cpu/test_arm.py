@@ -24,6 +24,23 @@ model = ulna.load(sys.argv[1], backends=["CpuAcc"], threads=2)
 print(json.dumps([model.devices["CpuAcc"], model.run(np.load(sys.argv[2]))[0].tolist()]))
 """
 
+AS_ON_AN_M1 = """
+import ctypes
+from ulna.native.system import SYSTEM, macos
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int))
+def sysctlbyname(name, value):
+    if name not in (b"hw.optional.arm.FEAT_DotProd", b"hw.optional.arm.FEAT_FP16"):
+        return -1
+    value[0] = 1
+    return 0
+
+in_linux, stand_ins = SYSTEM.address_of, {"sysctlbyname": ctypes.cast(sysctlbyname, ctypes.c_void_p).value}
+SYSTEM.address_of = lambda name: stand_ins.get(name) or in_linux(name)
+SYSTEM.triple_suffix = macos.MacOS.triple_suffix
+"""
+"""Code with Apple's conventions. Linux refuses or misreads Apple's numbers for signal masks, which does no harm."""
+
 GUARDED_IN_THE_GUEST = """
 import sys, numpy as np
 from tests.cpu.cases import case
@@ -48,11 +65,16 @@ def test_kernels(target, family, tmp_path):
 
 
 @needs_arm_python
-@pytest.mark.parametrize(("cpu", "target"), emulated.CPUS.items())
-def test_an_arm_python_picks_its_target_and_gives_the_same_bits(cpu, target, tmp_path):
+@pytest.mark.parametrize(
+    ("cpu", "target", "prelude"),
+    [*((cpu, target, "") for cpu, target in emulated.CPUS.items()), ("max", "neon-dot", AS_ON_AN_M1)],
+    ids=[*emulated.CPUS, "apple"],
+)
+def test_an_arm_python_picks_its_target_and_gives_the_same_bits(cpu, target, prelude, tmp_path):
     pictures = np.random.default_rng(0).integers(-128, 128, (1, 28, 28, 1), np.int8)
     np.save(tmp_path / "x.npy", pictures)
-    device, scores = json.loads(emulated.python(cpu, ["-c", IN_THE_GUEST, str(DIGITS), str(tmp_path / "x.npy")]).stdout)
+    done = emulated.python(cpu, ["-c", prelude + IN_THE_GUEST, str(DIGITS), str(tmp_path / "x.npy")])
+    device, scores = json.loads(done.stdout)
     assert device == f"CPU ({target})"
     assert scores == ulna.load(DIGITS, backends=["CpuAcc"]).run(pictures)[0].tolist()
 
