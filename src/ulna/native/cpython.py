@@ -21,7 +21,7 @@ ITEMS = tuple.__basicsize__
 BYTES = bytes.__basicsize__ - 1
 DATA, RANK, EXTENTS, _, _, DTYPE, FLAGS = (object.__basicsize__ + i * WORD for i in range(7))
 
-CONTIGUOUS_AND_ALIGNED, WRITEABLE, OWNS_DATA = 0x101, 0x400, 0x4
+CONTIGUOUS_AND_ALIGNED, WRITEABLE = 0x101, 0x400
 """Among an array's flags."""
 
 _METH_FASTCALL = 0x80

@@ -16,7 +16,7 @@ import numpy as np
 from ulna.jit.language import Function, Module
 from ulna.jit.values import BOOL, I32, I64, DType, Pointer, Vec
 from ulna.native import arenas, cpython, state
-from ulna.native.cpython import BYTES, CONTIGUOUS_AND_ALIGNED, DATA, OWNS_DATA, WRITEABLE, item
+from ulna.native.cpython import BYTES, CONTIGUOUS_AND_ALIGNED, DATA, WRITEABLE, item
 from ulna.native.executor import PAUSED
 from ulna.native.loader import Code
 from ulna.native.steps import WORD, Base
@@ -99,6 +99,8 @@ class _Bound:
         self._environment, listing = (item(owner, i).load_pointer() + BYTES for i in range(2))
         self.inputs, self.tensors, self.states = ((listing + i * WORD).load(I64) for i in range(3))
         self._records = listing + 3 * WORD
+        self.token = item(owner, 1).load_pointer()
+        """An object that no other entry has, and that doesn't hold the cell."""
 
     def pointer(self, name: str) -> Pointer:
         return (self._environment + Environment._fields.index(name) * WORD).load_pointer()
@@ -208,38 +210,46 @@ class Entry:
         owner, arguments = function.pointers(2)
         given, bound = function.parameter(I64), _Bound(function, owner)
         bound.decline_unless(_cell_item(bound, state.IS_OPEN).is_same(bound.pointer("true")))
-        new = self._arrays_for_next_state(bound)
+        is_own = _cell_item(bound, state.MAKER).is_same(bound.token)
         old = _cell_item(bound, state.ARRAYS)
+        with function.when(~is_own), function.loop(bound.states) as number:
+            bound.decline_unless(bound.fits(item(old, number).load_pointer(), given + number, _READABLE))
         function.run("Py_IncRef", [old])
+        new = self._arrays_for_next_state(bound, is_own, old)
         results = function.call_for_pointer(function.symbol(run), [owner, arguments, old, new, given])
         with function.when(results.is_null() | results.is_same(bound.pointer("none"))):
             function.run("Py_DecRef", [old])
             function.run("Py_DecRef", [new])
             function.leave(results)
+        is_still_own = is_own & _cell_item(bound, state.MAKER).is_same(bound.token)  # a signal's handler may have run
         _set_cell_item(bound, state.ARRAYS, new)
-        _set_cell_item(bound, state.SPARE, old)
+        with function.when(is_still_own):
+            _set_cell_item(bound, state.SPARE, old)
+        with function.when(~is_still_own):
+            function.run("Py_DecRef", [old])
+            for position, kept in {state.SPARE: bound.pointer("none"), state.MAKER: bound.token}.items():
+                function.run("Py_IncRef", [kept])
+                _set_cell_item(bound, position, kept)
         function.leave(results)
         return name
 
-    def _arrays_for_next_state(self, bound: _Bound) -> Pointer:
+    def _arrays_for_next_state(self, bound: _Bound, is_own: Vec, old: Pointer) -> Pointer:
         """A new reference to a tuple: the spare one if nobody could see it change, and otherwise a fresh one."""
         function, first = bound.function, bound.tensors - bound.states
         spare, is_free = _cell_item(bound, state.SPARE), function.variable(function.constant(False, BOOL))
         if self.has_gil:  # without one, a count of references is neither in one place nor steady
-            is_free.set(~spare.is_same(bound.pointer("none")) & cpython.has_one_owner(spare))
+            is_free.set(is_own & ~spare.is_same(bound.pointer("none")) & cpython.has_one_owner(spare))
             with function.when(is_free.get()), function.loop(bound.states) as number:
-                array = item(spare, number).load_pointer()
-                fits = bound.fits(array, first + number, _WRITABLE | OWNS_DATA)
-                is_free.set(is_free.get() & fits & cpython.has_one_owner(array))
+                is_free.set(is_free.get() & cpython.has_one_owner(item(spare, number).load_pointer()))
         arrays = function.variable(spare)
         with function.when(is_free.get()):
             function.run("Py_IncRef", [spare])
         with function.when(~is_free.get()):
             arrays.set(function.call_for_pointer("PyTuple_New", [bound.states]))
-            bound.fail_if(arrays.get().is_null())
+            bound.fail_if(arrays.get().is_null(), old)
             with function.loop(bound.states) as number:
                 item(arrays.get(), number).store(array := bound.new_array(first + number))
-                bound.fail_if(array.is_null(), arrays.get())
+                bound.fail_if(array.is_null(), arrays.get(), old)
         return arrays.get()
 
     def _emit_run(self, module: Module, name: str) -> str:
@@ -260,9 +270,7 @@ class Entry:
             bound.decline_unless(bound.fits(array, position, flags))
             use(array, position)
         with _each(function, bound.states) as number:
-            array = item(old_state, number).load_pointer()
-            bound.decline_unless(bound.fits(array, given + number, _READABLE))
-            use(array, given + number)
+            use(item(old_state, number).load_pointer(), given + number)
             use(item(new_state, number).load_pointer(), bound.tensors - bound.states + number)
 
         count = bound.tensors - bound.inputs - bound.states

@@ -60,10 +60,12 @@ class GovernedExecutor:
             chosen.set(parallel_for)
         executor, table = (governor + _EXECUTOR).load_pointer(), (governor + _TABLE).load_pointer()
         now = system_calls(function).now
-        start = now()
+        start = function.variable(turn.constant(0))
+        with function.when(is_trial):
+            start.set(now())
         status = function.call(executor, [table, kernels, bases, cursor, chosen.get(), pool, budget], I32)
         with function.when(is_trial):
-            taken = now() - start
+            taken = now() - start.get()
             best = governor + threaded.select(turn.constant(_BEST_THREADED), turn.constant(_BEST_ALONE))
             is_first = turn.equals(0) | turn.equals(_THREADED_TRIALS)
             best.store(is_first.select(taken, taken.at_most(best.load(I64))))
