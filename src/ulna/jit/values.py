@@ -86,7 +86,10 @@ class Emitter(Protocol):
 
 @record
 class Vec:
-    """`lanes` numbers. One lane is a scalar, which spreads over the lanes of any vector that it meets."""
+    """`lanes` numbers. One lane is a scalar, which spreads over the lanes of any vector that it meets.
+
+    Its arithmetic is that of `codegen.scalar.Scalar`, which says what each method does with NaN and with ties.
+    """
 
     function: Emitter
     dtype: DType
@@ -289,9 +292,8 @@ class Vec:
         if is_half(old):
             return self.function.target.from_half(self).cast(dtype)
         if is_half(dtype):
-            return self.function.target.to_half(
-                self._odd_float32() if (old, dtype) == (F64, F16) else self.cast(F32), dtype
-            )
+            single = self._odd_float32() if (old, dtype) == (F64, F16) else self.cast(F32)
+            return self.function.target.to_half(single, dtype)
         if dtype == BOOL:
             return ~self.equals(0)
         if old.kind == "f" and dtype.kind == "f":
@@ -312,6 +314,7 @@ class Vec:
         return ((near.bitcast(I32) - is_beyond.cast(I32)) | is_inexact.cast(I32)).bitcast(F32)
 
     def _truncated(self, dtype: DType) -> Vec:
+        """The greatest integer may not be a float, so the clamp is to the float below it, and the rest is selected."""
         limits = np.iinfo(dtype)
         below = float(np.nextafter(self.dtype.type(limits.max + 1.0), self.dtype.type(-math.inf)))
         numbers = self.equals(self).select(self, self.constant(0)) if limits.min else self
@@ -402,10 +405,11 @@ def join(parts: Sequence[Vec]) -> Vec:
         for index, part in enumerate(parts):
             joined = joined._new(f"insertelement {joined}, {part}, i32 {index}")
         return joined
-    middle = 1 << (len(parts) - 1).bit_length() - 1
+    middle = 2 ** ((len(parts) - 1).bit_length() - 1)  # the greatest power of two that leaves some parts over
     left, right = join(parts[:middle]), join(parts[middle:])
     width = max(left.lanes, right.lanes)
     order = [*range(left.lanes), *range(width, width + right.lanes)]
+    # LLVM shuffles only vectors of one type, so the shorter repeats its last lane.
     left, right = (half.shuffle(min(i, half.lanes - 1) for i in range(width)) for half in (left, right))
     return left.shuffle(order, right)
 
@@ -449,12 +453,10 @@ class Pointer:
         is_part_of_a_register = lanes * dtype.itemsize < self.function.target.vector_bytes  # pieces would need joining
         if mask := self._mask(int(lanes), 1 if is_part_of_a_register else 2):
             zeros = self.function.constant(0, dtype).spread(mask.lanes)
-            return self.function.call(
-                f"llvm.masked.load.{_mangled(zeros)}.p0", [self, mask, zeros], dtype, mask.lanes
-            ).part(0, lanes)
-        return Vec(
-            self.function, dtype, lanes, self.function.assign(f"load {type_name(dtype, lanes)}, {self}, align 1")
-        )
+            name = f"llvm.masked.load.{_mangled(zeros)}.p0"
+            return self.function.call(name, [self, mask, zeros], dtype, mask.lanes).part(0, lanes)
+        instruction = f"load {type_name(dtype, lanes)}, {self}, align 1"
+        return Vec(self.function, dtype, lanes, self.function.assign(instruction))
 
     def load_pointer(self) -> Pointer:
         return Pointer(self.function, self.function.assign(f"load ptr, {self}"))

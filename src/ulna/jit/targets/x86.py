@@ -99,16 +99,13 @@ class X86(NativeHalf):
             return super().multiply_add(mac, accumulator, x, w)
         call = accumulator.function.call
         if mac == self.half_mac:
-            return call(
-                "llvm.x86.avx512bf16.dpbf16ps.512", [accumulator, Halves.of(x), Halves.of(w)], accumulator.dtype, 16
-            )
+            return call("llvm.x86.avx512bf16.dpbf16ps.512", [accumulator, Halves.of(x), Halves.of(w)], F32, 16)
         if self.has_vnni:
             name = "vpdpbusd" if mac.depth == 4 else "vpdpwssd"
             return call(f"llvm.x86.avx512.{name}.{8 * accumulator.nbytes}", [accumulator, x, w], I32, accumulator.lanes)
+        products = call(f"llvm.x86.{_MULTIPLY_WORDS[accumulator.nbytes]}", [x, w], I32, accumulator.lanes)
         # LLVM would regroup a chain of these additions to shorten it, and run out of registers.
-        return (
-            accumulator + call(f"llvm.x86.{_MULTIPLY_WORDS[accumulator.nbytes]}", [x, w], I32, accumulator.lanes)
-        ).opaque()
+        return (accumulator + products).opaque()
 
     def multiply_pairs(self, x: Vec, w: Vec) -> Vec:
         return x.function.call(f"llvm.x86.{_MULTIPLY_BYTES[x.nbytes]}", [x, w], I16, x.lanes // 2)

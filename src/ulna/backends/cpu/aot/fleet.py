@@ -67,7 +67,7 @@ def _gives(recipe: Recipe, array: Array) -> bool:
 
 class Fleet:
     def __init__(self, entry_points: Sequence[EntryPoint], targets: Sequence[Target], options: Options) -> None:
-        self._entry_points, self._targets = entry_points, targets
+        self._entry_points = entry_points
         self._matrices: dict[bytes, PackedMatrix | PairedMatrix] = {}
         """By the digest of the packed weights."""
         self._is_fleet = len(targets) > 1
