@@ -44,14 +44,14 @@ def test_winograd_takes_any_image_and_batch(threads):
     source = free_model(lambda b, x: b.add(convolved(b, x, CHANNELS, (3, 3)), x), [(None, None, None, CHANNELS)])
     shapes = [[(*image, CHANNELS)] for image in IMAGES]
     loaded = check_shapes(source, shapes, most_plans=4, inputs=with_outliers, threads=threads)
-    assert "winograd" in kernels_of(loaded, (1, 70, 61, CHANNELS))
+    assert "winogradinput" in kernels_of(loaded, (1, 70, 61, CHANNELS))
 
 
 @pytest.mark.parametrize(("taps", "dilation"), [(3, 1), (5, 3), (7, 12)])
 def test_winograd_takes_any_length(taps, dilation):
     source = free_model(lambda b, x: convolved(b, x, 64, (taps,), dilation=dilation), [(1, None, 64)])
     loaded = check_shapes(source, [[(1, n, 64)] for n in LENGTHS], most_plans=1, inputs=with_outliers)
-    assert "winograd" in kernels_of(loaded, (1, 500, 64))
+    assert "winogradinput" in kernels_of(loaded, (1, 500, 64))
 
 
 def test_winograd_on_integers_takes_any_image():
@@ -64,7 +64,7 @@ def test_winograd_on_integers_takes_any_image():
     on_generic = {"CpuAcc": {"target": "generic"}}  # which has no 8-bit dot product
     source, shapes = free_model(build, [(1, None, None, 64)]), [[(1, *image[1:], 64)] for image in IMAGES[:5]]
     loaded = check_shapes(source, shapes, most_plans=1, tolerance=1 / 32, backend_options=on_generic)
-    assert "winograd" in kernels_of(loaded, (1, 33, 17, 64))
+    assert "winogradinput" in kernels_of(loaded, (1, 33, 17, 64))
 
 
 def test_images_smaller_than_a_tile_have_plans_of_their_own():

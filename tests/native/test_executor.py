@@ -41,7 +41,7 @@ KERNELS = SAME, MIRRORED, FAILING, JUMPING = Add(), Add(mirrored=True), Add(stat
 
 
 def step(kernel=MIRRORED, items=ITEMS, cost=LONG, ordered=False, no_barrier=False, target=0):
-    return Row(KERNELS.index(kernel), 0, items, cost, int(ordered), int(no_barrier), target)
+    return Row(KERNELS.index(kernel), 0, items, cost, int(ordered), int(no_barrier), target, 1)
 
 
 def in_reverse(counts):

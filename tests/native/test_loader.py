@@ -1,13 +1,12 @@
 """Whatever happens to the code cache, the answers stay right."""
 
-import ctypes
 import errno
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
@@ -16,7 +15,6 @@ from tests.support.routines import answers
 from tests.support.systems import needs_posix
 from ulna.jit import cache, compiler
 from ulna.jit.cache import DiskCache
-from ulna.jit.values import I32
 from ulna.native import loader
 from ulna.native.entry import Entry
 from ulna.native.host import host_target
@@ -41,29 +39,6 @@ def python(code):
     return subprocess.Popen(
         [sys.executable, "-B", "-c", f"from tests.support.routines import answers\n{code}"], cwd=ROOT
     )
-
-
-@dataclass(frozen=True)
-class Sum:
-    """A number, plus what any callee returns."""
-
-    number: int
-    rest: "Sum | None" = None
-
-    @property
-    def callees(self):
-        return {"rest": self.rest} if self.rest else {}
-
-    def emit(self, module, name):
-        function = module.function(name)
-        own = function.constant(self.number, I32)
-        function.leave(own + function.call(f"{name}_rest", [], I32) if self.rest else own)
-
-
-def test_a_callee_is_compiled_once_for_all_its_callers(compiled):
-    codes = [loader.load([Sum(number, Sum(100))], host_target())[0] for number in (1, 2)]
-    assert [ctypes.CFUNCTYPE(ctypes.c_int)(code.address)() for code in codes] == [101, 102]
-    assert len(compiled) == 3
 
 
 def test_code_is_compiled_once_into_a_private_folder(folder, compiled):

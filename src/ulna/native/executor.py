@@ -64,7 +64,8 @@ class _Runner(NamedTuple):
         status = self.function.variable(self.function.constant(0, I32))
         with self.function.when(begin < end):
             kernel = (self.kernels + row.kernel * row.kernel.nbytes).load_pointer()
-            status.set(self.function.call(kernel, [self.table.start + row.arguments, self.bases, begin, end], I32))
+            arguments = self.table.start + row.arguments, self.bases, begin * row.grain, end * row.grain
+            status.set(self.function.call(kernel, arguments, I32))
         return status.get()
 
     def run_task(self, job: Pointer, first: Vec, end: Vec, task: Vec, tasks: Vec) -> None:

@@ -91,10 +91,6 @@ class Kernel:
         (offset,) = self._offsets[name, SCALAR]
         return (self._words + offset).load(dtype)
 
-    def arguments_from(self, name: str) -> Pointer:
-        """The words from the argument `name` on, for a kernel that calls another."""
-        return self._words + min(offsets[0] for (known, _), offsets in self._offsets.items() if known == name)
-
     def parameters_from(self, position: int) -> Pointer:
         return self._words + (self._parameters + position * WORD)
 

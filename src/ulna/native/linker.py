@@ -13,7 +13,7 @@ holds the symbol's whole address. The slots also serve as the global offset tabl
 """
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ulna.errors import UnsupportedError
 from ulna.memory import aligned
@@ -91,7 +91,7 @@ class PlacedObject:
         self._stubs = aligned(start, _STUB.size)
         self.end = self._stubs + _STUB.size * len(self._file.symbols)
 
-    def link(self, image: bytearray, base: int, imports: Mapping[str, int] | None = None) -> dict[str, int]:
+    def link(self, image: bytearray, base: int) -> dict[str, int]:
         """Copy the object into `image`, which will lie at `base`, and return the addresses that it defines."""
         file = self._file
         for number, offset in self._offsets.items():
@@ -102,7 +102,7 @@ class PlacedObject:
             if symbol.section in self._offsets:
                 addresses[number] = defined[symbol.name] = base + self._offsets[symbol.section] + symbol.offset
             elif symbol.section == elf.UNDEFINED and symbol.name:
-                addresses[number] = (imports or {}).get(symbol.name) or _find_in_process(symbol.name)
+                addresses[number] = _find_in_process(symbol.name)
         for number, address in addresses.items():
             _STUB.pack_into(image, self._stubs + _STUB.size * number, _JUMPS[file.machine], address)
 
@@ -125,8 +125,7 @@ class PlacedObject:
 class Image:
     """Objects in memory, for as long as this lives."""
 
-    def __init__(self, files: Sequence[bytes], imports: Mapping[str, int] | None = None) -> None:
-        """`imports` are the addresses of functions in other images."""
+    def __init__(self, files: Sequence[bytes]) -> None:
         objects, size = [], 0
         for data in files:
             objects.append(PlacedObject(data, size))
@@ -134,5 +133,5 @@ class Image:
         self._memory, image = SYSTEM.code_memory(size), bytearray(size)
         self.addresses: dict[str, int] = {}
         for each in objects:
-            self.addresses |= each.link(image, self._memory.address, imports)
+            self.addresses |= each.link(image, self._memory.address)
         self._memory.fill(image)

@@ -13,7 +13,7 @@ The routines of one call are linked into one image, which is unmapped when the l
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -32,22 +32,6 @@ class Routine(Protocol):
     def emit(self, module: Module, name: str) -> None: ...
 
 
-def _callees(routine: Routine, name: str) -> dict[str, Routine]:
-    """A routine may have `callees`, each of which it calls as `{name}_{key}`.
-
-    They are compiled and cached apart from it, so that routines with a callee in common share its code.
-    """
-    callees: Mapping[str, Routine] = getattr(routine, "callees", {})
-    return {f"{name}_{key}": callee for key, callee in callees.items()}
-
-
-def emit_with_callees(routine: Routine, module: Module, name: str) -> None:
-    for symbol, callee in _callees(routine, name).items():
-        emit_with_callees(callee, module, symbol)
-        module.functions[symbol].exported = False
-    routine.emit(module, name)
-
-
 @record
 class Code:
     """A function in memory, which stays there for as long as this object lives."""
@@ -55,7 +39,6 @@ class Code:
     address: int
     size: int
     image: Image
-    callees: tuple["Code", ...]
 
 
 _loaded: WeakValueDictionary[tuple[Routine, Target], Code] = WeakValueDictionary()
@@ -69,7 +52,7 @@ def _symbol(routine: Routine, target: Target) -> str:
 
 def source(routine: Routine, target: Target, name: str = "routine") -> str:
     module = Module(target)
-    emit_with_callees(routine, module, name)
+    routine.emit(module, name)
     return str(module)
 
 
@@ -93,11 +76,7 @@ def load(routines: Sequence[Routine], target: Target) -> list[Code]:
         if symbols := {routine: _symbol(routine, target) for routine in found if routine not in codes}:
             disk = DiskCache()
             objects = {routine: _object(routine, target, symbol, disk) for routine, symbol in symbols.items()}
-            callees = {name: callee for pair in symbols.items() for name, callee in _callees(*pair).items()}
-            imports = dict(zip(callees, load(list(callees.values()), target), strict=True))
-            image = Image(list(objects.values()), {name: code.address for name, code in imports.items()})
+            image = Image(list(objects.values()))
             for routine, symbol in symbols.items():
-                called = tuple(imports[name] for name in _callees(routine, symbol))
-                code = Code(image.addresses[symbol], len(objects[routine]), image, called)
-                codes[routine] = _loaded[routine, target] = code
+                codes[routine] = _loaded[routine, target] = Code(image.addresses[symbol], len(objects[routine]), image)
         return [codes[routine] for routine in routines]

@@ -52,6 +52,8 @@ class Row(NamedTuple, Generic[Word]):
     """1 if each fraction of the items needs only the same fraction of the step before."""
     target: Word
     """The step at which to go on if the kernel jumps, or 0 if it never does."""
+    grain: Word
+    """How many of the kernel's own items each of `items` stands for. Threads never divide those."""
 
 
 _HEADER_BYTES, _ROW_BYTES = 2 * WORD, len(Row._fields) * WORD

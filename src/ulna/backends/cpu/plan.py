@@ -124,6 +124,5 @@ def _may_divide(step: Step, min_parallel_cost: int) -> bool:
 
 
 def _row(step: Step, kernel: int) -> Row[int]:
-    return Row(
-        kernel, 0, step.items, minimum(step.cost, MAX_COST), int(step.ordered), int(step.no_barrier), step.target
-    )
+    cost, flags = minimum(step.cost, MAX_COST), (int(step.ordered), int(step.no_barrier))
+    return Row(kernel, 0, step.items, cost, *flags, step.target, step.grain)

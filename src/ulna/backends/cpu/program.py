@@ -28,6 +28,8 @@ class Step:
     """Whether each fraction of its items needs only the same fraction of the step before, and so no barrier."""
     target: int = 0
     """The step at which to go on if the kernel jumps."""
+    grain: int = 1
+    """How many of the kernel's own items each of `items` stands for. Threads never divide those."""
     repeats: int = 1
     """How many times a run does it, as far as that is known."""
     reserves: Sequence[Buffer] = ()

@@ -10,7 +10,7 @@ from ulna.jit.targets import Target
 from ulna.jit.values import Pointer, Vec, type_name
 from ulna.memory import ALIGNMENT
 from ulna.native.errata import to_object_file
-from ulna.native.loader import Routine, emit_with_callees
+from ulna.native.loader import Routine
 
 Word: TypeAlias = int | str
 """A number, or a symbol that stands for its address."""
@@ -50,7 +50,7 @@ class ObjectModule(Module):
         """The symbol of a routine, which is emitted on first use."""
         if routine not in self._routines:
             symbol = self._routines[routine] = f"{type(routine).__name__}.{len(self._routines)}"
-            emit_with_callees(routine, self, symbol)
+            routine.emit(self, symbol)
             self.functions[symbol].exported = False
         return self._routines[routine]
 

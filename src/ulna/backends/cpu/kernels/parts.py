@@ -37,7 +37,7 @@ class NextPart:
         part.store(done := part.load(I32) + 1)
         with function.when(function.index(done) >= kernel.number("parts")):
             kernel.finish()
-        with function.loop(kernel.number("cursors")) as number:
+        with function.when(kernel.number("cursors") > 0), function.loop(kernel.number("cursors")) as number:
             cursor = _cursor(kernel, kernel.number("first_cursor") + number)
             stride = (kernel.address("strides") + number * I32.itemsize).load(I32)
             cursor.store(cursor.load_pointer() + function.index(stride))

@@ -236,7 +236,8 @@ class Lowering:
         ordered: bool = False,
         no_barrier: bool = False,
         jumps_to: Label | None = None,
-    ) -> None:
+        grain: int = 1,
+    ) -> Step:
         """Emit a step. `Step` explains the options."""
         step = Step(
             kernel,
@@ -248,8 +249,10 @@ class Lowering:
             ordered=ordered,
             no_barrier=no_barrier,
             target=jumps_to.position if jumps_to else 0,
+            grain=grain,
             repeats=self.repeats,
         )
         self.program.steps.append(step)
         if jumps_to:
             jumps_to.jumps.append(step)
+        return step

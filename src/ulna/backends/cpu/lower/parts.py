@@ -79,8 +79,8 @@ def each_part(lowering: Lowering, count: int, tensors: Sequence[Moving]) -> Iter
             "cursors": len(tensors),
             "strides": table_for(tuple, [stride * first.dtype.itemsize for first, stride in tensors]),
         }
-        lowering.add(NextPart(), 1, arguments, _BOOKKEEPING_CYCLES, jumps_to=start)
-    lowering.program.steps[-1].reserves = [first.buffer for first, _ in tensors]
+        last_step = lowering.add(NextPart(), 1, arguments, _BOOKKEEPING_CYCLES, jumps_to=start)
+    last_step.reserves = [first.buffer for first, _ in tensors]
     lowering.bind(end)
     lowering.program.loops.append(range(start.position, end.position))
     lowering.cursors = first_cursor

@@ -13,7 +13,7 @@ from ulna.backends.cpu.winograd.tiling import CORNER, IN_INPUTS, IN_PRODUCTS, VE
 from ulna.backends.cpu.winograd.transforms import Axes, divided, evaluate, interpolate, transforms
 from ulna.jit.language import Module
 from ulna.jit.values import F32, I32, DType, Pointer, Vec
-from ulna.native.kernel import ADDRESS, NUMBER, Kernel, Layout, StepRoutine
+from ulna.native.kernel import ADDRESS, NUMBER, Kernel, Layout
 from ulna.records import record
 
 _MAX_RATIO, _MAX_RATIO_IN_BFLOAT16 = 16, 2
@@ -160,40 +160,3 @@ class WinogradOutput:
             numbers = range(first, first + together)
             pixels = [walk.pixel(height + n // height, rows[n % height]) for n in numbers]
             emitter.emit([Accumulator(sums[n] + bias, (pixel,), 0) for n, pixel in zip(numbers, pixels, strict=True)])
-
-
-@record
-class Winograd:
-    """An item is one thread's share of the tiles. It takes each of its `bands` through the four kernels in turn.
-
-    The kernels' own arguments follow one another, with their names prefixed. `items` are theirs for one band.
-    Only the first kernel tells one band from another, since each band reuses its share's table and planes.
-    """
-
-    tiles: StepRoutine
-    input: StepRoutine
-    products: StepRoutine
-    output: StepRoutine
-
-    @property
-    def callees(self) -> dict[str, StepRoutine]:
-        return {"tiles": self.tiles, "input": self.input, "products": self.products, "output": self.output}
-
-    @property
-    def layout(self) -> Layout:
-        own = {
-            f"{stage}.{name}": kinds for stage, kernel in self.callees.items() for name, kinds in kernel.layout.items()
-        }
-        return {"bands": NUMBER, "items": [NUMBER] * 4, **own}  # the output's parameters must come right after its own
-
-    def emit(self, module: Module, name: str) -> None:
-        kernel = Kernel(module, name, self.layout)
-        function, bands = kernel.function, kernel.number("bands")
-        with function.loop(kernel.end, start=kernel.begin) as share, function.loop(bands) as band:
-            for (stage, routine), items in zip(self.callees.items(), kernel.numbers("items"), strict=True):
-                begin = (share * bands + band if stage == "tiles" else share) * items
-                arguments = kernel.arguments_from(f"{stage}.{next(iter(routine.layout))}")
-                status = function.call(f"{name}_{stage}", [arguments, kernel.bases, begin, begin + items], I32)
-                with function.when(~status.equals(0)):
-                    function.leave(status)
-        kernel.finish()

@@ -1,6 +1,5 @@
 """A convolution as Winograd's four kernels: their buffers, filters and arguments."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from operator import gt, mul
 
@@ -16,17 +15,19 @@ from ulna.backends.cpu.lower.lowering import (
     cycles_for,
     table,
 )
+from ulna.backends.cpu.lower.parts import each_part
 from ulna.backends.cpu.lower.tiled import Results, Tiles, as_image, overlapping_starts
 from ulna.backends.cpu.matmul.accumulation import AccumulationPlan
 from ulna.backends.cpu.matmul.lowering import gemm_call
 from ulna.backends.cpu.matmul.problem import ConstantWeights, Problem, Runs
+from ulna.backends.cpu.program import Step
 from ulna.backends.cpu.views import Address, Buffer, View
 from ulna.backends.cpu.winograd.choice import Choice, channel_gains, transform_cycles
-from ulna.backends.cpu.winograd.kernels import Winograd, WinogradInput, WinogradOutput
+from ulna.backends.cpu.winograd.kernels import WinogradInput, WinogradOutput
 from ulna.backends.cpu.winograd.tiling import Tiling, WinogradTiles
 from ulna.backends.cpu.winograd.transforms import points, transforms
 from ulna.codegen.expression import Encoding
-from ulna.extents import as_integer, deferred_int
+from ulna.extents import deferred_int, surely_equal
 from ulna.ir import FLOAT32, Array, DType
 from ulna.memory import ALIGNMENT
 
@@ -44,7 +45,7 @@ def _planes(tiling: Tiling, count: int, channels: int, dtype: DType) -> View:
 
 
 class _Layer:
-    """Makes the kernels' calls. The one that lists tiles covers all bands, and the others one band of every share."""
+    """Makes the kernels' calls. Each covers one band of every share."""
 
     def __init__(self, lowering: Lowering, plan: AccumulationPlan, choice: Choice, x: View) -> None:
         self._lowering, self._plan, self._axes, self._tiling, self._x = lowering, plan, choice.axes, choice.tiling, x
@@ -75,10 +76,11 @@ class _Layer:
         computed = self._inputs.dtype if view.dtype.itemsize == 1 else view.dtype
         return min(self._lowering.target.lanes(computed), power_of_two_within(view.shape[-1]))
 
-    def tiles(self) -> Call:
+    def tiles(self, band: Address) -> Call:
         tiling = self._tiling
         arguments: Arguments = {
             "table": self._table,
+            "number": band,
             "tiles": tiling.tiles,
             "bands": tiling.bands,
             "band": tiling.band,
@@ -90,7 +92,7 @@ class _Layer:
             "x_strides": self._x.byte_strides[:3],
             "output_strides": [stride for y in self._outputs for stride in y.byte_strides[:3]],
         }
-        return Call(self._lister, tiling.shares * tiling.bands, arguments, tiling.tiles * _CYCLES_TO_LIST_A_TILE)
+        return Call(self._lister, tiling.shares, arguments, self._entries * _CYCLES_TO_LIST_A_TILE)
 
     def input(self) -> Call:
         x, planes, lanes = self._x, self._inputs, self._lanes(self._x)
@@ -149,27 +151,26 @@ class _Layer:
         return Call(kernel, items, arguments, cycles_for(items, transform_cycles(self._axes)[1]))
 
 
-def _band_by_band(tiling: Tiling, stages: Sequence[Call]) -> Call:
-    """One call that loops over the bands, so that the number of steps doesn't grow with the image."""
-    kernel, (listing, *in_each_band) = Winograd(*(call.kernel for call in stages)), stages
-    arguments: Arguments = {
-        "bands": tiling.bands,
-        "items": [1, *(call.items // tiling.shares for call in in_each_band)],
-        "parameters": stages[-1].arguments["parameters"],
-    }
-    for stage, call in zip(kernel.callees, stages, strict=True):
-        arguments |= {f"{stage}.{name}": call.arguments[name] for name in call.kernel.layout}
-    cycles = listing.cycles + tiling.bands * sum(as_integer(call.cycles) for call in in_each_band)
-    return Call(kernel, tiling.shares, arguments, cycles)
+def _add_band(lowering: Lowering, layer: _Layer, choice: Choice, number: Address) -> Step:
+    """The result is the step that multiplies."""
+    lowering.add(*layer.tiles(number))
+    stages, shares = (layer.input(), layer.products(), layer.output()), choice.tiling.shares
+    if choice.divides_products:
+        steps = [lowering.add(*call) for call in stages]
+    else:  # a thread takes its own share through all the stages
+        steps = [
+            lowering.add(*call._replace(items=shares), grain=call.items // shares, no_barrier=True) for call in stages
+        ]
+    return steps[1]
 
 
 def add_winograd(lowering: Lowering, plan: AccumulationPlan, choice: Choice, x: View) -> None:
     """`x` is padded."""
-    layer, macs = _Layer(lowering, plan, choice, as_image(x)), plan.group.nodes[0].macs
-    stages = layer.tiles(), layer.input(), (multiply := layer.products()), layer.output()
+    layer, bands = _Layer(lowering, plan, choice, as_image(x)), choice.tiling.bands
     lowering.extra_weight_bytes += choice.extra_bytes
-    if choice.divides_products:
-        for call in stages:
-            lowering.add(*call, macs=macs if call is multiply else 0)
+    if surely_equal(bands, 1):
+        products = _add_band(lowering, layer, choice, table(0))
     else:
-        lowering.add(*_band_by_band(choice.tiling, stages), macs=macs)
+        with each_part(lowering, bands, []) as parts:
+            products = _add_band(lowering, layer, choice, parts.number.address)
+    products.macs = plan.group.nodes[0].macs * lowering.repeats

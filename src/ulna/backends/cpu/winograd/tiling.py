@@ -111,7 +111,7 @@ class _Position:
 
 @record
 class WinogradTiles:
-    """An item is a band. It writes an entry for each of its tiles, to its share's part of `table`.
+    """An item is a share. It writes an entry for each tile of its band `number`, to its own part of `table`.
 
     After its first row, an entry has one for each of the `outputs`: the offsets of the tile's rows, then of its
     columns. The last bands move back to end with the last tile, and so store some bits twice.
@@ -125,6 +125,7 @@ class WinogradTiles:
         """Tensors have the strides of images, rows and columns, and planes those of shares and tiles."""
         return {
             "table": ADDRESS,
+            "number": ADDRESS,
             **dict.fromkeys(["tiles", "bands", "band"], NUMBER),
             **dict.fromkeys(["extents", "dilations", "counts", "input_strides", "product_strides"], [NUMBER] * 2),
             "x_strides": [NUMBER] * 3,
@@ -138,8 +139,9 @@ class WinogradTiles:
     def emit(self, module: Module, name: str) -> None:
         kernel = Kernel(module, name, self.layout)
         function, band = kernel.function, kernel.number("band")
-        with function.loop(kernel.end, start=kernel.begin) as item:
-            share, first = item / kernel.number("bands"), (item * band).at_most(kernel.number("tiles") - band)
+        with function.loop(kernel.end, start=kernel.begin) as share:
+            item = share * kernel.number("bands") + function.index(kernel.address("number").load(I32))
+            first = (item * band).at_most(kernel.number("tiles") - band)
             height, width = kernel.numbers("counts")
             sizes, numbers = [axis.size for axis in self.axes], [first / width % height, first % width]
             axes = zip(sizes, kernel.numbers("extents"), kernel.numbers("dilations"), numbers, strict=True)
