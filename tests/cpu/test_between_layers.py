@@ -84,3 +84,8 @@ def test_activations_after_depth_to_space(check, channels):
 
 def test_the_sum_of_two_large_images(check):
     check(lambda b, x, y: b.reduce("sum", b.add(x, y), [1, 2]), *[tensor([1, 31, 33, 40])] * 2)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge"])
+def test_short_borders_of_copies(check, mode):
+    check(lambda b, x: b.pad(b.map("neg", x), [(0, 0), (2, 1), (0, 3), (1, 0)], mode), tensor([2, 8, 13, 5]))

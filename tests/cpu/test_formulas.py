@@ -101,6 +101,12 @@ def test_function(name, dtype, run):
     assert_near(inputs, got, want, allowed)
 
 
+def test_powers_that_a_float_can_hold_are_exact(run):
+    x, y = (grid.ravel() for grid in np.meshgrid(np.float32([-7, -2, 0.25, 3, 9, 10]), np.float32([0, 1, 2, 3, 7])))
+    (got,) = run(graph_of(lambda b, x, y: b.map("pow", x, y), tensor(x.shape), tensor(y.shape)), [x, y])
+    assert_near([x, y], got, (x.astype(np.float64) ** y).astype(np.float32))
+
+
 def test_swish(run):
     (x,) = operands(np.dtype(np.float32), 1)
     (got,) = run(graph_of(lambda b, x: b.mul(x, b.map("sigmoid", x)), tensor(x.shape)), [x])

@@ -458,6 +458,11 @@ def slices_that_repeat_a_pixel(b, x):
     return conv(b, focus(b, x, 1, 2, [(0, 0), (1, 0), (0, 1), (0, 1)]))
 
 
+@case("simplify_power", "abs rsqrt sqrt mul", ROWS)
+def the_power_in_local_response_normalization(b, x):
+    return b.map("pow", b.map("abs", x), -0.75)
+
+
 @case("depthwise_as_scale", "mul add", IMAGE)
 def batch_normalization_as_a_convolution(b, x):
     return b.apply(Conv(window(1), groups=4), x, weights(4, 1, 1, 1), weights(4))

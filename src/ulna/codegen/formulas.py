@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Sequence
 from enum import IntEnum
 from typing import Any
 
-from ulna.codegen import sines, transcendentals
+from ulna.codegen import powers, sines, transcendentals
 from ulna.codegen.scalar import S, Scalar
 from ulna.codegen.terms import Expression, Term
 from ulna.ir import FLOAT64, INT32, DType
@@ -86,7 +86,7 @@ def _floor_remainder(x: S, y: S) -> S:
 
 def _power(x: S, y: S) -> S:
     if _is_float(x):
-        return _in_float64("pow")(x, y)
+        return powers.power(x, y)
     result, square = x.constant(1), x
     for bit in range(8 * x.dtype.itemsize):
         is_clear = ((y >> bit) & 1).equals(0)
@@ -170,9 +170,9 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 
 _POLYNOMIALS = {"exp", "exp_of_negative", "log", "tanh", "erf"}
 _POLYNOMIALS |= {"sigmoid", "swish", "softplus", "gelu", "gelu_tanh", "elu"}
-_ONE_LANE_AT_A_TIME = {"pow", "atan2", "rem", "floor_div", "floor_mod"}
+_ONE_LANE_AT_A_TIME = {"atan2", "rem", "floor_div", "floor_mod"}
 _CYCLES = dict.fromkeys(_ONE_LANE_AT_A_TIME, 100) | dict.fromkeys(_POLYNOMIALS, 10)
-_CYCLES |= {"sin": 40, "cos": 40, "div": 3, "lookup": 3, "multiply_high": 2, "multiply_doubling": 2}
+_CYCLES |= {"pow": 40, "sin": 40, "cos": 40, "div": 3, "lookup": 3, "multiply_high": 2, "multiply_doubling": 2}
 _PLAIN_CYCLES = 0.4
 
 

@@ -125,19 +125,22 @@ def gelu_tanh(x: S) -> S:
     return _times_sigmoid(x, x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
 
-def _twice_atanh(s: S, terms: int) -> S:
+def twice_atanh(s: S, terms: int) -> S:
     """`log((1 + s) / (1 - s))`, for small `s`."""
     return polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)]) * s
 
 
-def log(x: S) -> S:
-    """`x` is 2ⁿ times a mantissa between √½ and √2, whose logarithm is a short series."""
+def mantissa_and_exponent(x: S) -> tuple[S, S]:
+    """Of a positive number. The mantissa is between √½ and √2, so its logarithm is a short series."""
     subnormal = x < 2.0**-126
     bits = subnormal.select(x * 2.0**24, x).bitcast(INT32)
     n = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
-    mantissa = (bits - (n << 23)).bitcast(FLOAT32)
-    exponent = subnormal.select(n - 24, n).cast(FLOAT32)
-    result = exponent * math.log(2) + _twice_atanh((mantissa - 1) / (mantissa + 1), 5)
+    return (bits - (n << 23)).bitcast(FLOAT32), subnormal.select(n - 24, n).cast(FLOAT32)
+
+
+def log(x: S) -> S:
+    mantissa, exponent = mantissa_and_exponent(x)
+    result = exponent * math.log(2) + twice_atanh((mantissa - 1) / (mantissa + 1), 5)
     special = x.equals(0).select(x.constant(-math.inf), (x < 0).select(x.constant(math.nan), x))
     return ((x > 0) & (x < math.inf)).select(result, special)
 
@@ -146,7 +149,7 @@ def softplus(x: S) -> S:
     if x.dtype == FLOAT64:
         return x.at_least(0) + (-x.abs()).library("exp").library("log1p")
     small = exp(-x.abs())
-    return x.at_least(0) + _twice_atanh(small / (small + 2), 7)
+    return x.at_least(0) + twice_atanh(small / (small + 2), 7)
 
 
 def elu(x: S, alpha: S) -> S:

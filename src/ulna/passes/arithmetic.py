@@ -41,6 +41,9 @@ def simplify_power(r: Rewriter, node: Node, op: Map) -> Value | None:
             return r.apply(Map("sqrt"), _as_radicand(r, x), storage=storage)
         case -0.5:
             return r.apply(Map("rsqrt"), _as_radicand(r, x), storage=storage)
+        case -0.75 if x.storage.real_dtype.itemsize >= 4:  # local response normalization's usual power
+            inverse_root = r.map("rsqrt", _as_radicand(r, x))
+            return r.apply(Map("mul"), inverse_root, r.map("sqrt", inverse_root), storage=storage)
     return None
 
 

@@ -5,15 +5,17 @@ import math
 import numpy as np
 
 from ulna.backends.cpu.passes.operands import is_narrow_float
-from ulna.extents import is_free, surely_same
+from ulna.extents import has_free, is_free, surely_at_least, surely_same
 from ulna.ir import FLOAT32, Array, Node, Quantization, Shape, Storage, TensorType, Value
 from ulna.memory import ALIGNMENT
 from ulna.ops import Builder, Pad, Resize
-from ulna.ops.families import Opaque
+from ulna.ops.families import Opaque, with_item
 from ulna.ops.movement import PadMode
 from ulna.passes.matching import per_axis
 from ulna.passes.rewrite import Rewriter, rule
 from ulna.records import record
+
+_MIN_EXTENT_FOR_A_PAD = 4
 
 
 @record
@@ -64,9 +66,26 @@ def resize(b: Builder, op: Resize, x: Value) -> Value:
     return x
 
 
+def _padded_along(b: Builder, x: Value, axis: int, pads: tuple[int, int], mode: PadMode) -> Value:
+    """Short borders are joined on, so that the operand can be written in place between them."""
+    (before, after), extent = pads, x.shape[axis]
+    if mode == "wrap" or has_free(pads) or not surely_at_least(extent, _MIN_EXTENT_FOR_A_PAD * max(pads)):
+        return b.gather(x, b.index_table(_copies, [extent, pads, mode], extent + sum(pads)), axis)
+
+    def border(source: Value, width: int) -> Value:
+        """What pads the start of `source`, from the inside out."""
+        if mode == "edge":
+            return b.broadcast(b.slice(source, axis, range(1)), with_item(x.shape, axis, width))
+        first = 1 if mode == "reflect" else 0
+        return b.slice(source, axis, range(first, first + width))
+
+    start = [b.reverse(border(x, before), axis)] if before else []
+    end = [border(b.reverse(x, axis), after)] if after else []
+    return b.concat([*start, x, *end], axis)
+
+
 def pad_with_copies(b: Builder, op: Pad, x: Value) -> Value:
     for axis, pads in reversed(list(enumerate(op.pads))):
         if not surely_same(pads, (0, 0)):
-            extent = x.shape[axis]
-            x = b.gather(x, b.index_table(_copies, [extent, pads, op.mode], extent + sum(pads)), axis)
+            x = _padded_along(b, x, axis, pads, op.mode)
     return x
