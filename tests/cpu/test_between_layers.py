@@ -7,7 +7,7 @@ from tests.cpu.emulation import HERE
 from tests.cpu.guards import Guarded
 from tests.cpu.harness import NATIVE, cpu
 from tests.support.graphs import graph_of, random_array, tensor
-from ulna.ops import ArgReduce, Conv, Pool, Resize, Window, constant, evaluate
+from ulna.ops import ArgReduce, Conv, NonMaxSuppression, Pool, Resize, Window, constant, evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -89,3 +89,12 @@ def test_the_sum_of_two_large_images(check):
 @pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge"])
 def test_short_borders_of_copies(check, mode):
     check(lambda b, x: b.pad(b.map("neg", x), [(0, 0), (2, 1), (0, 3), (1, 0)], mode), tensor([2, 8, 13, 5]))
+
+
+@pytest.mark.parametrize(("boxes", "min_score"), [(3, 1), (64, -np.inf), (301, 0)])
+def test_suppression_among_ties_and_special_scores(check, boxes, min_score):
+    def picks(b, corners, scores):
+        op = NonMaxSuppression(40, min_score, 0.3)
+        return b.apply(op, b.concat([corners, b.add(corners, 5)], 1), scores)
+
+    check(picks, tensor([boxes, 2]), tensor([7, boxes]))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ulna.backends.cpu.kernels.suppression import Suppression
+from ulna.backends.cpu.kernels.suppression import TREE_BYTES_PER_BOX, Suppression
 from ulna.backends.cpu.lower.loop_nests import add_loop_nest
 from ulna.backends.cpu.lower.lowering import Arguments, Lowering
 from ulna.backends.cpu.lower.movement import copied, copy, dense, finish, with_dense_channels
@@ -18,11 +18,12 @@ from ulna.backends.cpu.passes.resampling import Resample
 from ulna.backends.cpu.views import Address, Buffer, View
 from ulna.codegen.expression import ExpressionBuilder, Number
 from ulna.codegen.fusion import Group
-from ulna.extents import deferred, has_free, holds, surely_at_least
+from ulna.extents import deferred, has_free, holds, minimum, surely_at_least
 from ulna.ir import INT32, Array, DType, Shape, Value
 from ulna.ops import FromExtents, Gather, GatherND, Resize, ScatterND
 from ulna.ops.detection import NonMaxSuppression
 
+_CYCLES_PER_PICK = 500
 _SHORT_SLICE = 64
 """Up to this many elements for each index, checking the index costs a good share of the copy."""
 
@@ -146,16 +147,19 @@ def resample(lowering: Lowering, group: Group, op: Resample) -> None:
 def suppress(lowering: Lowering, group: Group, op: NonMaxSuppression) -> None:
     boxes, scores = group.nodes[0].inputs
     rows, total = scores.shape
+    shares = minimum(rows, lowering.options.threads)
     picks = lowering.views[group.output] = View.dense(group.output.shape, lowering.natural(group.output))
     box_address, score_address = (dense(lowering, x).address for x in (boxes, scores))
     arguments: Arguments = {
         "boxes": box_address,
         "scores": score_address,
         "picks": picks.address,
-        "candidates": Address(Buffer(4 * rows * total)),
+        "trees": Address(Buffer(shares * total * TREE_BYTES_PER_BOX)),
+        "rows": rows,
+        "shares": shares,
         "box_count": total,
         "pick_count": op.count,
         "min_score": np.array(op.min_score, np.float32),
         "max_overlap": np.array(op.max_overlap, np.float32),
     }
-    lowering.add(Suppression(), rows, arguments, rows * total * (2 + op.count))
+    lowering.add(Suppression(), shares, arguments, rows * (6 * total + op.count * _CYCLES_PER_PICK))
