@@ -23,7 +23,7 @@ from ulna.passes.rewrite import Rewriter, rule
 
 UNCACHED_BYTES = 1536 * 1024
 """For each thread. A larger tensor leaves the cores' own caches before it is read."""
-FREE_UNCACHED_BYTES = 8 * 1024 * 1024
+FREE_UNCACHED_BYTES = 32 * 1024 * 1024
 """Where sizes are free, bands need a plan of their own, which only a larger gain is worth."""
 _MAX_NODES = 64
 
@@ -36,7 +36,7 @@ def _has_large_images(graph: Graph, threads: int) -> bool:
     """This is the only guard that the choice of chains needs."""
     sizes = [node.outputs[0].type.nbytes for node in graph.nodes if isinstance(node.op, Windowed)]
     largest = max(sizes, key=example, default=0)
-    return largest >= threads * (FREE_UNCACHED_BYTES if is_free(largest) else UNCACHED_BYTES)
+    return largest >= max(threads * UNCACHED_BYTES, FREE_UNCACHED_BYTES if is_free(largest) else 0)
 
 
 def _runs(graph: Graph, reaches: Mapping[Node, Reach]) -> Iterator[list[Node]]:
