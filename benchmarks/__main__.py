@@ -4,9 +4,11 @@ import json
 import os
 import statistics
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import click
 import numpy as np
@@ -36,12 +38,14 @@ def _shapes(path: Path, given: Sequence[str]) -> Shapes:
     return shapes
 
 
-def _speed(cases: Sequence[tuple[str, Path, Shapes]], threads: int, seconds: float, in_int8: bool) -> dict[str, Any]:
+def _speed(
+    cases: Sequence[tuple[str, Path, Shapes]], threads: int, seconds: float, precision: str | None
+) -> dict[str, Any]:
     peak, results = speed.machine_peak(), []
     click.echo(", ".join(f"{kind} peak {macs / 1e9:.0f} GMAC/s" for kind, macs in peak.items()) + " for one core")
     click.echo(report.SPEED_HEADER)
     for label, path, shapes in cases:
-        result = speed.measure(path, shapes, threads, seconds, peak, in_int8)
+        result = speed.measure(path, shapes, threads, seconds, peak, precision)
         result.model = label
         click.echo(report.speed_line(result))
         results.append(result)
@@ -116,7 +120,8 @@ def _instructions(models: Sequence[Path], cpu: str) -> None:
 @click.option("--threads", type=click.IntRange(1, os.cpu_count()), default=1, show_default=True)
 @click.option("--seconds", type=click.FloatRange(0), default=3.0, show_default=True, help="Timing for each model.")
 @click.option("--shape", "shapes", multiple=True, metavar="[NAME=]1,3,320,320", help="The shape of an input.")
-@click.option("--int8", "in_int8", is_flag=True, help="Give Ulna precision=int8, on float ONNX models.")
+@click.option("--precision", type=click.Choice(["int8", "bf16"]), help="For float models; int8 needs ONNX files.")
+@click.option("--keep-dead-filters", is_flag=True, help="Turn off the pass that removes them.")
 @click.option(
     "--cpu", type=click.Choice([*emulated.CPUS, emulated.SME2_CPU]), default="cortex-a76", help="For instructions."
 )
@@ -133,7 +138,8 @@ def main(
     threads: int,
     seconds: float,
     shapes: list[str],
-    in_int8: bool,
+    precision: str | None,
+    keep_dead_filters: bool,
     cpu: str,
     job_names: list[str],
     engines: list[str],
@@ -157,7 +163,8 @@ def main(
     if mode == "jobs":
         figures = _jobs(models, job_names, engines, threads, share, repeats)
     elif mode in ("speed", "scaling"):
-        figures = _speed(_cases(models, mode, shapes), threads, seconds, in_int8)
+        with mock.patch("ulna.backends.cpu.driver.prune") if keep_dead_filters else nullcontext():
+            figures = _speed(_cases(models, mode, shapes), threads, seconds, precision)
     elif mode == "rounding":
         figures = _rounding(_cases(models, mode, shapes), threads, seconds)
     else:

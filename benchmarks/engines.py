@@ -251,21 +251,28 @@ class OnnxRuntime(HomeEngine):
             session.run_with_iobinding(binding)
             return results
 
-        return [lambda: session.run(names, feed), bound]
+        # Some files declare the wrong rank for an output, and ONNX Runtime then refuses to bind it.
+        ranks_agree = all(len(port.shape) in (0, y.ndim) for port, y in zip(self.outputs, results, strict=True))
+        return [lambda: session.run(names, feed), *([bound] if ranks_agree else [])]
 
 
 class OpenVino(Engine):
     name = "OpenVINO"
 
-    def __init__(self, source: Source, threads: int = 1, shapes: Shapes | None = None) -> None:
+    def __init__(self, source: Source, threads: int = 1, shapes: Shapes | None = None, precision: str = "f32") -> None:
         import openvino
 
         core = openvino.Core()
         model = core.read_model(source)
         if shapes:
             model.reshape({name: list(shape) for name, shape in shapes.items()})
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-        self.request = core.compile_model(model, "CPU", settings | {"ENABLE_CPU_PINNING": False}).create_infer_request()
+        settings = {
+            "INFERENCE_PRECISION_HINT": precision,
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,
+        }
+        self.request = core.compile_model(model, "CPU", settings).create_infer_request()
 
     def run(self, *inputs: Array) -> list[Array]:
         return list(self.request.infer(list(inputs)).to_tuple())

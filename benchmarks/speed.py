@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks import int8
+from benchmarks import lower_precision
 from benchmarks.agreement import Oracle
 from benchmarks.engines import ENGINES, Call, Engine, OpenVino, Shapes, Ulna
 from benchmarks.timing import fastest, time_in_turns
@@ -31,7 +31,7 @@ class Result:
     macs: int = 0
     peak_share: float | None = None
     errors: dict[str, float] = field(default_factory=dict)
-    """In 8 bits: how far Ulna and its yardstick are from the float answer."""
+    """In a lower precision: how far each engine is from the float answer."""
 
     @property
     def best_peer(self) -> str | None:
@@ -73,23 +73,31 @@ def machine_peak() -> dict[str, float]:
 
 def _ulna_in_int8(path: Path, threads: int, oracle: Oracle, result: Result) -> Engine:
     engine = Ulna(path, threads, oracle.shapes, precision="int8")
-    ours, theirs = int8.relative_error(oracle, engine.run), int8.yardstick_error(oracle, path)
-    result.errors = {Ulna.name: ours, int8.YARDSTICK: theirs}
+    ours, theirs = lower_precision.relative_error(oracle, engine.run), lower_precision.yardstick_error(oracle, path)
+    result.errors = {Ulna.name: ours, lower_precision.YARDSTICK: theirs}
     if not ours <= theirs:
-        result.wrong[Ulna.name] = f"it is further from the float answer than {int8.YARDSTICK}"
+        result.wrong[Ulna.name] = f"it is further from the float answer than {lower_precision.YARDSTICK}"
+    return engine
+
+
+def _in_bf16(kind: type[Engine], path: Path, threads: int, oracle: Oracle, result: Result) -> Engine:
+    engine = (Ulna if kind is Ulna else OpenVino)(path, threads, oracle.shapes, precision="bf16")
+    result.errors[kind.name] = lower_precision.relative_error(oracle, engine.run)
     return engine
 
 
 def measure(
-    path: Path, shapes: Shapes, threads: int, seconds: float, peak: Mapping[str, float], in_int8: bool = False
+    path: Path, shapes: Shapes, threads: int, seconds: float, peak: Mapping[str, float], precision: str | None = None
 ) -> Result:
-    """With `in_int8`, Ulna has `precision="int8"`, while its peers keep to the file's."""
+    """A `precision` of int8 is Ulna's alone. One of bf16 is OpenVINO's too, which is its default."""
     oracle = Oracle(path, shapes)
     result = Result(path.stem, oracle.quantized, oracle.shapes)
 
     def prepare(kind: type[Engine]) -> Call:
-        if in_int8 and kind is Ulna:
+        if precision == "int8" and kind is Ulna:
             engine = _ulna_in_int8(path, threads, oracle, result)
+        elif precision == "bf16" and kind is not oracle.home:
+            engine = _in_bf16(kind, path, threads, oracle, result)
         else:
             engine = kind(path, threads, oracle.shapes)
             if kind is not oracle.home and (faults := oracle.faults(engine.run)):
@@ -101,5 +109,6 @@ def measure(
     calls = {kind.name: attempt(partial(prepare, kind), result.failed, kind.name) for kind in contenders(oracle)}
     result.seconds = time_in_turns({name: call for name, call in calls.items() if call}, seconds, threads)
     if own := result.seconds.get(Ulna.name):
-        result.peak_share = result.macs / own / (threads * peak["int8" if result.quantized or in_int8 else "float32"])
+        in_integers = result.quantized or precision == "int8"
+        result.peak_share = result.macs / own / (threads * peak["int8" if in_integers else "float32"])
     return result

@@ -1,4 +1,4 @@
-"""How near `precision="int8"` stays to a float model's answers, beside ONNX Runtime's `quantize_dynamic`."""
+"""How near a lower precision stays to a float model's answers, and how near ONNX Runtime's `quantize_dynamic` does."""
 
 import logging
 import tempfile
