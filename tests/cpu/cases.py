@@ -265,11 +265,11 @@ def fully_connected(dice):
 
 @generator("float32")
 def pruned_weights(dice):
-    depth, outputs, stride = dice.pick(40, 72, 130, 300), dice.pick(24, 33, 64, 100), dice.pick(1, 2)
-    x = dice.tensor((1, dice.between(8, 14) * stride, dice.between(8, 14) * stride, depth))
-    weights, bias = dice.weights((outputs, 1, 1, depth), 0, x, depth // 8)
+    window, channels, outputs = dice.window(2, (1, 1, 2, 3)), dice.pick(5, 24, 40, 130), dice.pick(48, 64, 100)
+    x = dice.tensor((1, *(stride * dice.between(9, 14) for stride in window.strides), channels))
+    weights, bias = dice.weights((outputs, *window.size, channels), 0, x, math.prod(window.size) * channels / 8)
     pruned = constant(weights.data * (dice.rng.random(weights.shape) < 1 / 8))
-    return dice.layer(Conv(Window((1, 1), (stride, stride), (1, 1), ((0, 0), (0, 0)))), x, pruned, bias)
+    return dice.layer(Conv(window), x, pruned, bias)
 
 
 @generator("float32")

@@ -9,7 +9,7 @@ from tests.cpu.harness import BOTH_ENDS, cpu
 from tests.support.graphs import graph_of, tensor
 from ulna.backends.contract import Options
 from ulna.backends.cpu.matmul.sparse import lowering
-from ulna.ops import constant
+from ulna.ops import Conv, Window, constant, evaluate
 
 
 @pytest.fixture
@@ -85,6 +85,17 @@ def test_zero_times_infinity_is_nan_and_spoils_no_other_row(always_sparse, targe
     assert_is_product(y, spoiled, weights, bias)
     untouched = np.isfinite(spoiled).all(1)
     np.testing.assert_array_equal(y[untouched], clean[untouched])
+
+
+@pytest.mark.parametrize(("channels", "dilation"), [(3, 1), (5, 2), (24, 1), (24, 2), (150, 1)])
+def test_slices_hold_several_runs_of_a_window_or_part_of_one(always_sparse, channels, dilation):
+    x, weights, bias = operands(11 * 12, 9 * channels, 20)
+    x, filters = x[:, :channels].reshape(1, 11, 12, channels).copy(), weights.T.reshape(20, 3, 3, channels)
+    x[0, 0, 0, 0] = x[0, 10, 6, -1] = np.inf
+    op = Conv(Window((3, 3), (1, 1), (dilation, dilation), ((1, 1), (1, 1))))
+    graph = graph_of(lambda b, x: b.apply(op, x, constant(filters), constant(bias)), tensor(x.shape))
+    assert "gemm_sparse" in kernels(graph, x)
+    np.testing.assert_allclose(guarded(graph, x, BOTH_ENDS[0], threads=2), evaluate(graph, [x])[0], 1e-5, 1e-4)
 
 
 def test_large_numbers_that_are_finite_give_no_nan(always_sparse):

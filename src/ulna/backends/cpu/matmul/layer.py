@@ -13,7 +13,7 @@ from ulna.backends.cpu.matmul.lowering import gemm_call
 from ulna.backends.cpu.matmul.problem import ConstantWeights, Problem
 from ulna.backends.cpu.views import View
 from ulna.codegen.expression import Encoding, ExpressionBuilder
-from ulna.extents import is_free, surely_equal
+from ulna.extents import has_free, surely_equal
 from ulna.ir import FLOAT32, INT32, Array, Shape
 from ulna.jit.targets import Mac, has_matrix_unit
 
@@ -45,8 +45,8 @@ def _density(matrix: Array) -> Array:
 
 def _call(lowering: Lowering, problem: Problem, results: Results) -> Call:
     """Of the sparse kernel where that pays. Free rows may turn out to be too few for it."""
-    is_plain = problem.mac == Mac.plain(FLOAT32) and surely_equal(problem.groups * problem.runs.count, 1)
-    is_fixed = not (is_free(problem.rows) or lowering.shares_weights)
+    is_plain = problem.mac == Mac.plain(FLOAT32) and surely_equal(problem.groups, 1)
+    is_fixed = not (has_free((problem.rows, problem.runs)) or lowering.shares_weights)
     if not (is_plain and is_fixed and isinstance(problem.weights, ConstantWeights)):
         return gemm_call(lowering, problem, results)
     weights = problem.weights._replace(matrix=cache(problem.weights.matrix))  # it may be costly to fold

@@ -12,7 +12,8 @@ which are pixels: then one weight meets whole vectors, and a zero costs nothing.
 
        sums[channel, pixel]  ──transpose, epilogue──>  y[pixel, channel]
 
-A K that is too long for the cache is cut into *slices*, and the sums wait in memory from one slice to the next.
+For a convolution, K runs over the whole window. A K that is too long for the cache is cut into *slices*, and the sums
+wait in memory from one slice to the next.
 
 Zero times an infinity is NaN. So the transposition watches for numbers that aren't finite, and a panel that has one
 gets the products of the zeros too.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from operator import add
 from typing import ClassVar, Generic, NamedTuple
 
@@ -22,20 +23,24 @@ _SEGMENT_LANES = SEGMENT // F32.itemsize
 _PREFETCH_DISTANCE = 512
 
 
-class Stage(NamedTuple, Generic[Word]):
-    """What is done for one block of the walk, in this order. It is a row of int32 in a table."""
+class Task(IntEnum):
+    FILL = 0
+    """Transpose part of one run of x into the panel."""
+    MULTIPLY = 1
+    """The panel by a range's lists."""
+    STORE = 2
+    """Finish a block of channels."""
 
-    fills: Word
-    """Whether the panel is filled with a new slice."""
+
+class Stage(NamedTuple, Generic[Word]):
+    """What is done for one block of the walk. It is a row of int32 in a table."""
+
+    task: Word
+    first: Word
+    """The first row that is filled, the slice's start along K, or the first row of sums that is stored."""
     rows: Word
-    """The slice's length."""
-    bundle_bytes: Word
-    """How far the walk's weights go, or 0 to multiply nothing."""
-    is_first_slice: Word
-    stores: Word
-    """Whether a block of channels is finished."""
-    first_channel: Word
-    """That block's, in its range."""
+    """How many rows of the panel are filled or multiplied."""
+    weight_bytes: Word
 
 
 def _transposed(registers: Sequence[Vec]) -> list[Vec]:
@@ -82,7 +87,7 @@ class SparseGemm:
         return {**Walk.layout(self.epilogue), **tables, "scratch_bytes": NUMBER, "slice_length": NUMBER}
 
     def scratch_rows(self, slice_length: int, channels: int) -> int:
-        """In order: what a short last slice's one block overlaps, the panel, its zeros, and whole bundles of sums."""
+        """In order: room for a block that overlaps the slice before, the panel, its zeros, and the sums."""
         return self.x_block + slice_length + 1 + channels + -channels % self.lists
 
     def emit(self, module: Module, name: str) -> None:
@@ -114,21 +119,19 @@ class _Emitter:
         for number in range(spec.vectors):
             self._vector(self._sums() + -self._row_bytes, number).store(self._zeros)
         is_finite = function.variable(function.constant(True, BOOL))
-        is_empty = function.variable(function.constant(True, BOOL))  # a share may start in the middle of a panel
         with walk.items():
             words = kernel.address("stages") + walk.block * (4 * len(Stage._fields))
             stage = Stage(*(self._word(words, field) for field in range(len(Stage._fields))))
-            with function.when((stage.fills > 0) | is_empty.get()):
-                is_finite.set(self._fill_panel(stage.rows))
-                is_empty.set(function.constant(False, BOOL))
-            with function.when(stage.bundle_bytes > 0):
+            with function.when(stage.task.equals(Task.FILL)):
+                is_finite.set((is_finite.get() | stage.first.equals(0)) & self._fill_panel(stage))
+            with function.when(stage.task.equals(Task.MULTIPLY)):
                 for vectors in dict.fromkeys((spec.vectors, spec.last_vectors)):
                     with function.when(walk.tile_count.equals(vectors)):
                         self._multiply(stage, vectors)
                 with function.when(~is_finite.get()):
                     self._multiply_by_zeros(stage)
-            with function.when(stage.stores > 0):
-                self._store(self._sums() + stage.first_channel * self._row_bytes)
+            with function.when(stage.task.equals(Task.STORE)):
+                self._store(self._sums() + stage.first * self._row_bytes)
 
     def _sums(self) -> Pointer:
         return self._panel + (self._kernel.number("slice_length") + 1) * self._row_bytes
@@ -143,7 +146,7 @@ class _Emitter:
             end = start + trip_bytes(lists) + self._word(self._walk.weights + start + lists * OFFSET_BYTES, 0)
             yield start, end
             header.set(end)
-            stop_if(end >= stage.bundle_bytes)
+            stop_if(end >= stage.weight_bytes)
 
     def _short_words(self, start: Pointer) -> list[Vec]:
         """A header's channels or a trip's offsets. A load of integers delays those of vectors, so there is just one."""
@@ -159,12 +162,13 @@ class _Emitter:
             yield place.get()
             place.set(self._vector(place.get(), 1))
 
-    def _fill_panel(self, rows: Vec) -> Vec:
-        """The result is true only if all is finite."""
+    def _fill_panel(self, stage: Stage[Vec]) -> Vec:
+        """The result is true only if all that it reads is finite."""
         function, walk, width = self._function, self._walk, self._spec.x_block
         total = function.variable(self._zeros)  # it can overflow too, which only costs time
-        with self._each_vector(self._panel) as place, function.loop(rows, step=width) as next_row:
-            row = next_row.at_most(rows - width)
+        start = self._panel + stage.first * self._row_bytes
+        with self._each_vector(start) as place, function.loop(stage.rows, step=width) as next_row:
+            row = next_row.at_most(stage.rows - width)
             pixels = [(walk.x(pixel) + row * F32.itemsize).load(F32, width) for pixel in range(self._lanes)]
             registers = [join(pixels[first::width]) for first in range(width)]
             total.set(total.get() + _sum(registers))
@@ -189,10 +193,10 @@ class _Emitter:
             rows = [sums + channel * self._row_bytes for channel in self._short_words(walk.weights + header)]
             places = [self._vector(row, vector) for row in rows for vector in range(vectors)]
             results = [accumulator.get() for own in accumulators for accumulator in own]
-            with function.when(stage.is_first_slice > 0):
+            with function.when(stage.first.equals(0)):
                 for place, result in zip(places, results, strict=True):
                     place.store(result)
-            with function.when(stage.is_first_slice.equals(0)):
+            with function.when(stage.first > 0):
                 for place, result in zip(places, results, strict=True):
                     place.store(place.load(F32, lanes) + result)
 

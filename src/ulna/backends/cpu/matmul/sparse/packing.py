@@ -12,7 +12,8 @@ that follows the panel.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product, starmap
+from typing import TypeAlias
 
 import numpy as np
 
@@ -21,25 +22,27 @@ from ulna.ir import Array
 
 OFFSET_BYTES, WEIGHT_BYTES = 2, 4
 
+Directory: TypeAlias = dict[tuple[range, range], range]
+"""For a slice of K and a range of channels, the bytes of their bundles."""
+
 
 def trip_bytes(lists: int) -> int:
     return lists * (OFFSET_BYTES + WEIGHT_BYTES)
 
 
-def _by_slice(matrix: Array, length: int, lists: int) -> Array:
-    """`[slice, channel, k]`, padded with zeros to whole slices and bundles."""
-    depth, channels = matrix.shape
-    firsts = range(0, depth, length)
-    filters = np.zeros((len(firsts), channels + -channels % lists, length), np.float32)
-    for own, first in zip(filters, firsts, strict=True):
-        own[:channels, : depth - first] = matrix[first : first + length].T
+def _by_slice(matrix: Array, slices: Sequence[range], length: int, lists: int) -> Array:
+    """`[slice, channel, k]`, padded with zeros to slices of one `length` and to whole bundles."""
+    channels = matrix.shape[1]
+    filters = np.zeros((len(slices), channels + -channels % lists, length), np.float32)
+    for own, ks in zip(filters, slices, strict=True):
+        own[:channels, : len(ks)] = matrix[ks.start : ks.stop].T
     return filters
 
 
-def pack(matrix: Array, shape: PanelShape, row_bytes: int, firsts: Sequence[int]) -> Array:
-    """Words: the `directory`, and then the bundles. `firsts` has the first channel of each range."""
-    length, lists = shape.slice_length, shape.lists
-    filters = _by_slice(matrix, length, lists)
+def pack(matrix: Array, shape: PanelShape, row_bytes: int, slices: Sequence[range], ranges: Sequence[range]) -> Array:
+    """Words: the `directory`, and then the bundles."""
+    length, lists, firsts = shape.slice_length, shape.lists, [channels.start for channels in ranges]
+    filters = _by_slice(matrix, slices, length, lists)
     is_listed = filters != 0
     counts = is_listed.sum(2, np.int32)
     bounds = [*firsts, filters.shape[1]]
@@ -66,6 +69,6 @@ def pack(matrix: Array, shape: PanelShape, row_bytes: int, firsts: Sequence[int]
     return np.concatenate([4 * len(starts) + starts * trip_bytes(lists), bundles.ravel()], dtype=np.int32)
 
 
-def directory(packed: Array) -> Array:
-    """For each slice and range, where its bundles start in bytes, and at last where all end."""
-    return packed[: packed[0] // 4]
+def directory(packed: Array, slices: Sequence[range], ranges: Sequence[range]) -> Directory:
+    starts = packed[: len(slices) * len(ranges) + 1].tolist()
+    return dict(zip(product(slices, ranges), starmap(range, pairwise(starts)), strict=True))
