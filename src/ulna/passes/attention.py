@@ -11,6 +11,7 @@ Reshapes that only regroup the heads may come anywhere. No mask is taken to be c
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -47,12 +48,6 @@ def _is_short(extent: int) -> bool:
     return not is_free(extent) and 0 < extent <= _MAX_DEPTH
 
 
-def _spelled_out(r: Rewriter, node: Node, op: Attention | Rotary) -> Value:
-    if isinstance(op, Attention):
-        return r.convert(spelled_out_attention(r, op, *node.inputs), node.output.storage)
-    return r.convert(spelled_out_rotary(r, op, *node.inputs), node.output.storage)
-
-
 def has_fused_form(node: Node) -> bool:
     """Whether a backend that takes `Attention` and `Rotary` must take this one."""
     return node.inputs[0].storage.real_dtype == FLOAT32 and all(_is_short(x.shape[-1]) for x in node.inputs[:3])
@@ -60,12 +55,14 @@ def has_fused_form(node: Node) -> bool:
 
 @rule(Attention, Rotary)
 def spell_out(r: Rewriter, node: Node, op: Attention | Rotary) -> Value:
-    return _spelled_out(r, node, op)
+    if isinstance(op, Attention):
+        return r.convert(spelled_out_attention(r, op, *node.inputs), node.output.storage)
+    return r.convert(spelled_out_rotary(r, op, *node.inputs), node.output.storage)
 
 
 @rule(Attention, Rotary)
-def spell_out_unusual(r: Rewriter, node: Node, op: Attention | Rotary) -> Value | None:
-    return None if has_fused_form(node) else _spelled_out(r, node, op)
+def spell_out_unusual(r: Rewriter, node: Node, op: Attention | Rotary) -> Value | Sequence[Value] | None:
+    return None if has_fused_form(node) else spell_out.rewrite(r, node, op)
 
 
 def _is_moderate(factor: float) -> bool:
@@ -87,13 +84,15 @@ def _scaled(value: Value) -> tuple[Value, float] | None:
 def _regrouped(value: Value) -> Value | None:
     """The operand, if `value` is a reshape that leaves each matrix as it is."""
     found = moved_by(value, Reshape)
-    return found[1] if found and surely_same(found[1].shape[-2:], value.shape[-2:]) else None
+    return found.source if found and surely_same(found.source.shape[-2:], value.shape[-2:]) else None
 
 
 def _swapped(value: Value) -> Value | None:
     """The operand, if `value` is a transpose of each of its matrices."""
     found = moved_by(value, Transpose)
-    return found[1] if found and found[0].order == (*range(value.rank - 2), value.rank - 1, value.rank - 2) else None
+    return (
+        found.source if found and found.op.order == (*range(value.rank - 2), value.rank - 1, value.rank - 2) else None
+    )
 
 
 @record
@@ -145,7 +144,8 @@ def _scores(r: Rewriter, value: Value, steps: int = _MAX_STEPS) -> _Scores | Non
     if (inner := _swapped(value)) and (found := moved(inner)) and not found.masks:  # Keras has the keys first
         return replace(found, queries=swap_last_axes(r, found.keys), keys=swap_last_axes(r, found.queries))
     if scaled := _scaled(value):
-        return (found := before(scaled[0])) and found.times(scaled[1])
+        x, factor = scaled
+        return found.times(factor) if (found := before(x)) else None
     if capped := operands_of(value, "tanh"):
         found = before(capped[0])
         is_plain = found and not (found.masks or found.softcap or found.is_capping)
@@ -164,19 +164,22 @@ def _scores(r: Rewriter, value: Value, steps: int = _MAX_STEPS) -> _Scores | Non
 
 def _negated(flags: Value) -> Value | None:
     found = made_by(flags, Map)
-    return found[1][0] if found and found[0].function == "not" else None
+    return found.operands[0] if found and found.op.function == "not" else None
 
 
 def _tests_for_hidden_rows(flags: Value, scores: Value) -> bool:
     """Whether it is `not any(scores != -inf)` along the rows, as PyTorch's safe softmax has it."""
-    found = made_by(_negated(flags) or flags, Reduce)
-    if not found or not _negated(flags) or found[0] != Reduce("max", (scores.rank - 1,)):
+    any_seen = _negated(flags)
+    reduced = made_by(any_seen, Reduce) if any_seen else None
+    if not reduced or reduced.op != Reduce("max", (scores.rank - 1,)):
         return False
-    (is_seen,) = found[1]
-    test = made_by(_negated(is_seen) or is_seen, Map)
-    if not test or test[0].function != ("equal" if _negated(is_seen) else "not_equal"):
+    (is_seen,) = reduced.operands
+    is_hidden = _negated(is_seen)  # `!=` may be written as `not ==`
+    test = made_by(is_hidden or is_seen, Map)
+    if not test or test.op.function != ("equal" if is_hidden else "not_equal"):
         return False
-    return test[1][0] is scores and scalar(test[1][1]) == -math.inf
+    tested, bound = test.operands
+    return tested is scores and scalar(bound) == -math.inf
 
 
 def _softmax_behind(r: Rewriter, weights: Value) -> tuple[Softmax, Value, ZeroedRows] | None:
@@ -186,12 +189,13 @@ def _softmax_behind(r: Rewriter, weights: Value) -> tuple[Softmax, Value, Zeroed
     if not r.used_once(weights) or not plain_float32(weights):
         return None
     selected = made_by(weights, Select)
-    flags, zero, raw = selected[1] if selected else (None, None, weights)
+    flags, zero, raw = selected.operands if selected else (None, None, weights)
     if not (found := made_by(raw, Softmax)) or not plain_float32(raw) or not surely_same(raw.shape, weights.shape):
         return None
     softmax, (scores,) = found
     if softmax.axis != raw.rank - 1 or softmax.log or softmax.beta <= 0:
         return None
+    # The test for NaN reads the softmax twice more, and the test for hidden rows reads the scores once more.
     uses = r.use_count(raw), r.use_count(scores)
     if not (flags and zero):
         return (softmax, scores, "none") if uses == (1, 1) else None
@@ -214,7 +218,8 @@ def _factor(x: Value, takes_scale: bool = True) -> _Factor:
     scale, is_transposed = 1.0, False
     while True:
         if takes_scale and (scaled := _scaled(x)):
-            x, scale = scaled[0], scale * scaled[1]
+            x, factor = scaled
+            scale *= factor
         elif inner := _swapped(x):
             x, is_transposed = inner, not is_transposed
         elif inner := _regrouped(x):
@@ -228,8 +233,8 @@ def _unrepeated(x: Value, heads: Shape) -> tuple[Value, Shape] | None:
     found = moved_by(x, Broadcast)
     if not found or x.rank != len(heads) + 3 or not surely_same(x.shape[:-4], heads[:-1]):
         return None
-    repeats_only_heads = surely_same(found[1].shape, (*x.shape[:-3], 1, *x.shape[-2:]))
-    return (found[1], x.shape[:-3]) if repeats_only_heads else None
+    repeats_only_heads = surely_same(found.source.shape, (*x.shape[:-3], 1, *x.shape[-2:]))
+    return (found.source, x.shape[:-3]) if repeats_only_heads else None
 
 
 def _matrices(r: Rewriter, source: Value, heads: Shape, is_transposed: bool) -> Value:
@@ -259,16 +264,16 @@ def recognise_attention(r: Rewriter, node: Node, op: MatMul) -> Value | None:
     scores = _scores(r, last_scores)
     if not scores or scores.is_capping or not (scores := scores.times(softmax.beta)):
         return None
-    operands = (scores.queries, scores.keys, node.inputs[1])
-    if not all(map(plain_float32, operands)) or operands[1].constant:
+    last_operand = node.inputs[1]
+    if not all(map(plain_float32, (scores.queries, scores.keys, last_operand))) or scores.keys.constant:
         return None
-    if not (_is_short(operands[0].shape[-1]) and _is_short(operands[2].shape[-1])):
+    if not (_is_short(scores.queries.shape[-1]) and _is_short(last_operand.shape[-1])):
         return None
     if not (all_heads := _heads(scores, node)):
         return None
 
     heads, key_heads = all_heads
-    queries, keys, values = _factor(operands[0]), _factor(operands[1]), _factor(operands[2], takes_scale=False)
+    queries, keys, values = _factor(scores.queries), _factor(scores.keys), _factor(last_operand, takes_scale=False)
     scale = scores.scale * queries.scale * keys.scale
     if not _is_moderate(scale):
         return None
@@ -291,18 +296,18 @@ def recognise_attention(r: Rewriter, node: Node, op: MatMul) -> Value | None:
 
 def _is_part_of(part: Value, x: Value, columns: range) -> bool:
     found = moved_by(part, Slice)
-    if not found or found[1] is not x:
+    if not found or found.source is not x:
         return False
-    *outer, last = found[0].ranges
+    *outer, last = found.op.ranges
     return surely_same(last, columns) and all(map(is_whole, outer, x.shape))
 
 
 def _is_turned(turned: Value, x: Value) -> bool:
     """Whether it is `concat(-second_half, first_half)` of the rows of `x`."""
     found, width = made_by(turned, Concat), x.shape[-1] if x.rank else 0
-    if not found or found[0].axis != x.rank - 1 or len(found[1]) != 2 or not _is_short(width) or width % 2:
+    if not found or found.op.axis != x.rank - 1 or len(found.operands) != 2 or not _is_short(width) or width % 2:
         return False
-    negated, first_half = operands_of(found[1][0], "neg"), found[1][1]
+    negated, first_half = operands_of(found.operands[0], "neg"), found.operands[1]
     if not negated or not plain_float32(turned):
         return False
     return _is_part_of(negated[0], x, range(width // 2, width)) and _is_part_of(first_half, x, range(width // 2))

@@ -22,8 +22,8 @@ def recognise_rescale(r: Rewriter, node: Node, op: Map) -> Value | None:
         cast, scales = made_by(real, Convert), operands_of(factor, "mul")
         if not (cast and scales and all(map(plain_float32, (real, *scales)))):
             continue
-        if centred := made_by(cast[1][0], LessZeroPoint):
-            sums, *correction = centred[1]
+        if centred := made_by(cast.operands[0], LessZeroPoint):
+            sums, *correction = centred.operands
             return r.apply(Rescale(), sums, *scales, *correction)
     return None
 
@@ -32,4 +32,4 @@ def recognise_rescale(r: Rewriter, node: Node, op: Map) -> Value | None:
 def range_before_transpose(r: Rewriter, node: Node, op: ChooseScale) -> Sequence[Value] | None:
     """A whole tensor has the same range in any layout."""
     moved = moved_by(node.inputs[0], Transpose)
-    return r.apply_all(op, [moved[1]]) if moved and not op.batch_axes else None
+    return r.apply_all(op, [moved.source]) if moved and not op.batch_axes else None

@@ -47,13 +47,13 @@ def _transposes_freely(x: Value, order: Shape) -> bool:
     made = moved_by(x, Transpose)
     if not made or x.rank != len(order):
         return False
-    return not moves_data(made[1].shape, _permuted(made[0].order, order))
+    return not moves_data(made.source.shape, _permuted(made.op.order, order))
 
 
 def _transposed(r: Rewriter, x: Value, order: Shape) -> Value:
     """`x`, as broadcast to the rank of `order`, transposed with as little as will do."""
     if x.rank == len(order) and (made := moved_by(x, Transpose)):
-        x, order = made[1], _permuted(made[0].order, order)
+        x, order = made.source, _permuted(made.op.order, order)
     shape = with_rank(x.shape, len(order))
     if moves_data(shape, order):
         return r.transpose(r.reshape(x, shape), order)
@@ -65,7 +65,7 @@ def _largest_transposed(node: Node) -> tuple[Value, Shape] | None:
     found = []
     for x in node.inputs:
         if x.producer and (made := moved_by(x, Transpose)) and x.rank == node.output.rank:
-            found.append((x, made[0].order))
+            found.append((x, made.op.order))
     if len(found) < 2:
         return found[0] if found else None
     return max(found, key=lambda pair: (pair[0].type.size, _restores_channels(pair[1])))
@@ -133,7 +133,7 @@ def unflatten_group_norm(r: Rewriter, node: Node, op: Standardize) -> Value | No
     (flat,) = node.inputs
     x = before_reshape(flat)
     made = moved_by(x, Transpose)
-    if not made or not _restores_channels(made[0].order) or flat.rank != 3 or op.axes != (2,) or not x.type.size:
+    if not made or not _restores_channels(made.op.order) or flat.rank != 3 or op.axes != (2,) or not x.type.size:
         return None
     batch, groups, _ = flat.shape
     if batch != x.shape[0] or x.shape[1] % groups or per_axis(node.output):
@@ -153,7 +153,9 @@ def flatten_into_weights(r: Rewriter, node: Node, op: MatMul) -> Value | None:
         return None
     if weights.quantization and weights.quantization.axis == 0:
         return None
-    order, shape, start, features = made[0].order, unflattened.shape, unflattened.rank, 1
+    # The axes from `start` on are those that were flattened into the features.
+    order, shape = made.op.order, unflattened.shape
+    start, features = unflattened.rank, 1
     while features < x.shape[-1]:
         start -= 1
         features *= shape[start]
@@ -161,7 +163,7 @@ def flatten_into_weights(r: Rewriter, node: Node, op: MatMul) -> Value | None:
         return None
     rows = r.reshape(weights, (*shape[start:], weights.shape[1]))
     rows = r.transpose(rows, (*(axis - start for axis in inverse(order)[start:]), rows.rank - 1))
-    operands = r.reshape(made[1], x.shape), r.reshape(rows, weights.shape), *bias
+    operands = r.reshape(made.source, x.shape), r.reshape(rows, weights.shape), *bias
     return r.apply(op, *operands, storage=node.output.storage)
 
 
@@ -180,12 +182,13 @@ def _ends_epilogue(x: Value) -> bool:
 def hoist_over_reshape(r: Rewriter, node: Node, op: Pointwise) -> Value | None:
     """Put a pointwise op straight after the convolution or product that it can fuse with."""
     shape = node.output.shape
-    sources = [found[1] for x in node.inputs if (found := moved_by(x, Reshape)) and same_shape(x, node.output)]
+    sources = [found.source for x in node.inputs if (found := moved_by(x, Reshape)) and same_shape(x, node.output)]
     source = next(filter(_ends_epilogue, sources), None)
     if source is None or not source.type.size or any(map(per_axis, (node.output, *node.inputs))):
         return None
     if any(same_shape(x, node.output) and _ends_epilogue(x) for x in node.inputs):
         return None
+    # Each operand must vary along all the axes of a block or along none, to have a shape before the reshape.
     blocks, operands = reshape_blocks(shape, source.shape), []
     for x in node.inputs:
         own, extents = with_rank(x.shape, len(shape)), [1] * source.rank

@@ -1,12 +1,22 @@
 """Questions that rules ask about values."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from ulna.ir import FLOAT32, Op, Shape, Value, is_float
 from ulna.ops import Map, Reshape
 
 AnOp = TypeVar("AnOp", bound=Op)
+
+
+class Made(NamedTuple, Generic[AnOp]):
+    op: AnOp
+    operands: tuple[Value, ...]
+
+
+class Moved(NamedTuple, Generic[AnOp]):
+    op: AnOp
+    source: Value
 
 
 def per_axis(value: Value) -> bool:
@@ -23,23 +33,23 @@ def same_shape(x: Value, y: Value) -> bool:
     return x.rank == y.rank and x.shape == y.shape
 
 
-def made_by(value: Value, kind: type[AnOp]) -> tuple[AnOp, tuple[Value, ...]] | None:
+def made_by(value: Value, kind: type[AnOp]) -> Made[AnOp] | None:
     """The op and operands that make `value`, if the op is a `kind`."""
     node = value.producer
-    return (node.op, node.inputs) if node is not None and isinstance(node.op, kind) else None
+    return Made(node.op, node.inputs) if node is not None and isinstance(node.op, kind) else None
 
 
-def moved_by(value: Value, kind: type[AnOp]) -> tuple[AnOp, Value] | None:
+def moved_by(value: Value, kind: type[AnOp]) -> Moved[AnOp] | None:
     """The op and first operand that make `value`, if the op is a `kind` that leaves the storage alone."""
     node = value.producer
     if node is None or not isinstance(node.op, kind) or node.inputs[0].storage != value.storage or per_axis(value):
         return None
-    return node.op, node.inputs[0]
+    return Moved(node.op, node.inputs[0])
 
 
 def before_reshape(value: Value) -> Value:
     found = moved_by(value, Reshape)
-    return found[1] if found else value
+    return found.source if found else value
 
 
 def operands_of(value: Value, function: str) -> tuple[Value, ...]:

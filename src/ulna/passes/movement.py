@@ -10,7 +10,7 @@ from ulna.passes.rewrite import Rewriter, rule
 @rule(Reshape)
 def merge_reshapes(r: Rewriter, node: Node, op: Reshape) -> Value | None:
     first = moved_by(node.inputs[0], Reshape)
-    return r.reshape(first[1], op.shape) if first and moved_by(node.output, Reshape) else None
+    return r.reshape(first.source, op.shape) if first and moved_by(node.output, Reshape) else None
 
 
 @rule(Transpose)
@@ -18,7 +18,7 @@ def merge_transposes(r: Rewriter, node: Node, op: Transpose) -> Value | None:
     first = moved_by(node.inputs[0], Transpose)
     if not first or not moved_by(node.output, Transpose):
         return None
-    return r.transpose(first[1], [first[0].order[axis] for axis in op.order])
+    return r.transpose(first.source, [first.op.order[axis] for axis in op.order])
 
 
 @rule(Transpose)
@@ -41,8 +41,8 @@ def merge_slices(r: Rewriter, node: Node, op: Slice) -> Value | None:
     first = moved_by(node.inputs[0], Slice)
     if not first or not moved_by(node.output, Slice) or not node.output.type.size:
         return None
-    pairs = zip(first[0].ranges, op.ranges, strict=True)
-    return r.crop(first[1], [_within(outer, inner) for outer, inner in pairs])
+    pairs = zip(first.op.ranges, op.ranges, strict=True)
+    return r.crop(first.source, [_within(outer, inner) for outer, inner in pairs])
 
 
 @rule(Gather)

@@ -1,8 +1,10 @@
 """Recognising the ops that exporters spell out in primitives."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from operator import is_not
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,56 +16,72 @@ from ulna.passes.polynomial import Polynomial, expand, is_arithmetic, matches, t
 from ulna.passes.rewrite import Rewriter, rule
 
 
-def _reduced(value: Value, kind: str) -> tuple[Value, Shape] | None:
-    """The operand and axes, if `value` is an unrounded reduction of that kind."""
+class _Reduction(NamedTuple):
+    x: Value
+    axes: Shape
+
+
+class _Variance(NamedTuple):
+    x: Value
+    op: Standardize
+    """What standardizes `x` by this variance."""
+
+
+def _reduced(value: Value, kind: str) -> _Reduction | None:
+    """If `value` is an unrounded reduction of that kind."""
     made = made_by(value, Reduce)
-    return (made[1][0], made[0].axes) if made and made[0].kind == kind and plain_float32(value) else None
+    if made and made.op.kind == kind and plain_float32(value):
+        return _Reduction(made.operands[0], made.op.axes)
+    return None
 
 
-def _centred(value: Value, kind: str) -> tuple[Value, Shape] | None:
-    """`x` and the axes, if `value` is `x - kind(x)`."""
+def _centred(value: Value, kind: str) -> _Reduction | None:
+    """If `value` is `x - kind(x)`."""
     operands = operands_of(value, "sub")
-    found = _reduced(operands[1], kind) if operands else None
-    return found if found and found[0] is operands[0] else None
+    reduction = _reduced(operands[1], kind) if operands else None
+    return reduction if reduction and reduction.x is operands[0] else None
 
 
-def _variance_of(value: Value) -> tuple[Value, Standardize] | None:
-    """`x` and the op that standardizes it, if `value` is `variance(x) + epsilon`."""
+def _variance_of(value: Value) -> _Variance | None:
+    """If `value` is `variance(x) + epsilon`."""
     for variance, small in either_way(operands_of(value, "add")):
         mean = _reduced(variance, "mean")
-        square = operands_of(mean[0], "mul") if mean else ()
+        square = operands_of(mean.x, "mul") if mean else ()
         centred = _centred(square[0], "mean") if square and square[0] is square[1] else None
-        if mean and centred and centred[1] == mean[1] and (epsilon := scalar(small)) is not None:
-            return (centred[0], Standardize(centred[1], epsilon)) if same_shape(value, variance) else None
+        if mean and centred and centred.axes == mean.axes and (epsilon := scalar(small)) is not None:
+            return _Variance(centred.x, Standardize(centred.axes, epsilon)) if same_shape(value, variance) else None
     return None
+
+
+def _over_square_roots(node: Node, op: Map) -> Iterator[tuple[Value, Value, Value]]:
+    """Each reading of `node` as `x / sqrt(square)` or `x * rsqrt(square)`: `x`, the root and the square."""
+    if op.function == "div":
+        x, root = node.inputs
+        yield from ((x, root, square) for square in operands_of(root, "sqrt"))
+    elif op.function == "mul":
+        for x, root in either_way(node.inputs):
+            yield from ((x, root, square) for square in operands_of(root, "rsqrt"))
 
 
 @rule(Map, absorbs=True)
 def recognise_standardize(r: Rewriter, node: Node, op: Map) -> Value | None:
     """`(x - mean) / sqrt(variance + epsilon)`, or the same with `rsqrt`."""
-    if op.function not in ("div", "mul"):
-        return None
-    for deviation, spread in either_way(node.inputs):
-        root = operands_of(spread, "sqrt" if op.function == "div" else "rsqrt")
-        if not root or (op.function == "div" and spread is not node.inputs[1]):
-            continue
-        if (found := _variance_of(root[0])) and _centred(deviation, "mean") == (found[0], found[1].axes):
-            return r.apply(found[1], found[0], storage=node.output.storage)
+    for deviation, _, square in _over_square_roots(node, op):
+        if (variance := _variance_of(square)) and _centred(deviation, "mean") == (variance.x, variance.op.axes):
+            return r.apply(variance.op, variance.x, storage=node.output.storage)
     return None
 
 
 @rule(Map, absorbs=True)
 def recognise_rms_norm(r: Rewriter, node: Node, op: Map) -> Value | None:
     """`x / sqrt(mean(x * x) + epsilon)`, or the same with `rsqrt`."""
-    if op.function not in ("div", "mul") or not plain_float32(node.output):
-        return None
-    for x, spread in either_way(node.inputs) if op.function == "mul" else [(node.inputs[0], node.inputs[1])]:
-        root = operands_of(spread, "sqrt" if op.function == "div" else "rsqrt")
-        for mean_square, small in either_way(operands_of(root[0], "add") if root and r.used_once(spread) else ()):
+    for x, root, square in _over_square_roots(node, op):
+        if not (plain_float32(node.output) and plain_float32(x) and r.used_once(root) and root.rank == x.rank):
+            continue
+        for mean_square, small in either_way(operands_of(square, "add")):
             mean, epsilon = _reduced(mean_square, "mean"), scalar(small)
-            is_of_x = mean and operands_of(mean[0], "mul") == (x, x) and plain_float32(x) and spread.rank == x.rank
-            if mean and is_of_x and epsilon is not None:
-                return r.apply(RmsNorm(mean[1], epsilon), x)
+            if mean and operands_of(mean.x, "mul") == (x, x) and epsilon is not None:
+                return r.apply(RmsNorm(mean.axes, epsilon), x)
     return None
 
 
@@ -75,13 +93,15 @@ def recognise_keras_layer_norm(r: Rewriter, node: Node, op: Map) -> Value | None
     for product, offset in either_way(node.inputs):
         if not (difference := operands_of(offset, "sub")):
             continue
+        beta, scaled_mean = difference
         for x, factor in either_way(operands_of(product, "mul")):
-            means = [_reduced(mean, "mean") for mean, k in either_way(operands_of(difference[1], "mul")) if k is factor]
+            means = [_reduced(mean, "mean") for mean, k in either_way(operands_of(scaled_mean, "mul")) if k is factor]
             for spread, gamma in [(factor, None), *either_way(operands_of(factor, "mul"))]:
                 root = operands_of(spread, "rsqrt")
-                if root and (found := _variance_of(root[0])) and found[0] is x and (x, found[1].axes) in means:
-                    y = r.apply(found[1], x)
-                    return r.apply(op, r.mul(y, gamma) if gamma else y, difference[0], storage=node.output.storage)
+                variance = _variance_of(root[0]) if root else None
+                if variance and variance.x is x and (x, variance.op.axes) in means:
+                    y = r.apply(variance.op, x)
+                    return r.apply(op, r.mul(y, gamma) if gamma else y, beta, storage=node.output.storage)
     return None
 
 
@@ -93,13 +113,13 @@ def recognise_softmax(r: Rewriter, node: Node, op: Map) -> Value | None:
     (top, bottom), log = node.inputs, op.function == "sub"
     divisor = operands_of(bottom, "log") if log else (bottom,)
     total = _reduced(divisor[0], "sum") if divisor else None
-    shifted = operands_of(total[0], "exp") if total else ()
-    if not total or not shifted or top is not (shifted[0] if log else total[0]):
+    shifted = operands_of(total.x, "exp") if total else ()
+    if not total or not shifted or top is not (shifted[0] if log else total.x):
         return None
-    found = _centred(shifted[0], "max")
-    if not found or found[1] != total[1] or len(total[1]) != 1:
+    peak = _centred(shifted[0], "max")
+    if not peak or peak.axes != total.axes or len(total.axes) != 1:
         return None
-    return r.apply(Softmax(total[1][0], log=log), found[0], storage=node.output.storage)
+    return r.apply(Softmax(total.axes[0], log=log), peak.x, storage=node.output.storage)
 
 
 @rule(Map, absorbs=True)
@@ -123,7 +143,7 @@ def recognise_activation(r: Rewriter, node: Node, op: Map) -> Value | None:
 
 def _before_relu(value: Value) -> Value | None:
     made = made_by(value, Clamp)
-    return made[1][0] if made and made[0] == Clamp(0, math.inf) and plain_float32(value) else None
+    return made.operands[0] if made and made.op == Clamp(0, math.inf) and plain_float32(value) else None
 
 
 @rule(Map, absorbs=True)
@@ -150,9 +170,9 @@ def _is_gate(node: Node) -> bool:
 def _near_gate(node: Node, reach: int = 4) -> bool:
     """A quick test that spares most products a full expansion."""
     for x in node.inputs:
-        if (inner := x.producer) and (
-            _is_gate(inner) or (reach > 1 and isinstance(inner.op, Map) and _near_gate(inner, reach - 1))
-        ):
+        if not (inner := x.producer):
+            continue
+        if _is_gate(inner) or (reach > 1 and isinstance(inner.op, Map) and _near_gate(inner, reach - 1)):
             return True
     return False
 

@@ -33,7 +33,9 @@ def _spectrum_behind(angle: Value) -> tuple[Value, ...]:
 
 def _compares_with_zero(condition: Value, x: Value, *relations: str) -> bool:
     made = made_by(condition, Map)
-    return made is not None and made[0].function in relations and made[1][0] is x and scalar(made[1][1]) == 0
+    return (
+        made is not None and made.op.function in relations and made.operands[0] is x and scalar(made.operands[1]) == 0
+    )
 
 
 def _is_turned(value: Value, angle: Value, turn: float) -> bool:
@@ -50,7 +52,7 @@ def recognise_phase(r: Rewriter, node: Node, op: Select) -> Value | None:
     parts, inner = _spectrum_behind(angle), made_by(turned, Select)
     if not parts or not inner or not same_shape(angle, node.output):
         return None
-    (imaginary, real), (is_above, above, below) = parts, inner[1]
+    (imaginary, real), (is_above, above, below) = parts, inner.operands
     if (
         _compares_with_zero(is_left, real, "less")
         and _compares_with_zero(is_above, imaginary, "greater", "greater_equal")

@@ -27,7 +27,7 @@ def _picks_elements(op: Op) -> bool:
     )
 
 
-def _data(node: Node) -> range | tuple[int, ...]:
+def _data_operands(node: Node) -> range | tuple[int, ...]:
     return node.op.data(len(node.inputs)) if isinstance(node.op, Movement) else (0,)
 
 
@@ -37,7 +37,7 @@ def cancel_reinterprets(r: Rewriter, node: Node, op: Reinterpret) -> Value | Non
     if x.storage == node.output.storage:
         return x
     inner = made_by(x, Reinterpret)
-    return r.apply(op, *inner[1]) if inner else None
+    return r.apply(op, *inner.operands) if inner else None
 
 
 @rule(Movement, Pool, Resize)
@@ -46,15 +46,15 @@ def keep_quantized_through_movement(r: Rewriter, node: Node, op: Op) -> Value | 
     first = made_by(node.inputs[0], Reinterpret)
     if not first or not _picks_elements(op) or node.output.storage != node.inputs[0].storage:
         return None
-    source = first[1][0]
+    source = first.operands[0]
     if node.output.quantization or not source.quantization or per_axis(source) or source.dtype != node.output.dtype:
         return None
     operands = list(node.inputs)
-    for index in _data(node):
+    for index in _data_operands(node):
         stripped = made_by(operands[index], Reinterpret)
-        if not operands[index].constant and not (stripped and stripped[1][0].storage == source.storage):
+        if not operands[index].constant and not (stripped and stripped.operands[0].storage == source.storage):
             return None
-        operands[index] = stripped[1][0] if stripped else r.reinterpret(operands[index], source.quantization)
+        operands[index] = stripped.operands[0] if stripped else r.reinterpret(operands[index], source.quantization)
     return r.reinterpret(r.apply(op, *operands), None)
 
 
@@ -87,7 +87,7 @@ def merge_converts(r: Rewriter, node: Node, op: Convert) -> Value | None:
     inner = made_by(x, Convert)
     if not inner or not is_float(x.dtype) or not is_float(target.real_dtype):
         return None
-    (source,) = inner[1]
+    (source,) = inner.operands
     widened = is_float(source.dtype) and source.dtype.itemsize < x.dtype.itemsize
     dequantized = source.quantization and plain_float32(x) and target.quantization
     return r.convert(source, target) if widened or dequantized else None

@@ -31,14 +31,14 @@ class _Blocks(NamedTuple):
 def _from_slices(r: Rewriter, x: Value) -> _Blocks | None:
     """A channels-first model joins them before it transposes."""
     transposed = moved_by(x, Transpose)
-    order, joined = (transposed[0].order, transposed[1]) if transposed else ((0, 1, 2, 3), x)
+    order, joined = (transposed.op.order, transposed.source) if transposed else ((0, 1, 2, 3), x)
     made = made_by(joined, Concat)
-    if not made or made[0].axis != order[3] or not r.used_once(joined):
+    if not made or made.op.axis != order[3] or not r.used_once(joined):
         return None
-    crops = [found for part in made[1] if (found := moved_by(part, Slice))]
-    if len(crops) != len(made[1]) or any(source is not crops[0][1] for _, source in crops):
+    crops = [found for part in made.operands if (found := moved_by(part, Slice))]
+    if len(crops) != len(made.operands) or any(source is not crops[0].source for _, source in crops):
         return None
-    image, sizes, places = r.transpose(crops[0][1], order), [], []
+    image, sizes, places = r.transpose(crops[0].source, order), [], []
     for crop, _ in crops:
         batch, rows, columns, channels = (crop.ranges[axis] for axis in order)
         if not is_whole(batch, image.shape[0]) or not is_whole(channels, image.shape[3]):
@@ -50,12 +50,12 @@ def _from_slices(r: Rewriter, x: Value) -> _Blocks | None:
 
 def _from_transpose(r: Rewriter, x: Value) -> _Blocks | None:
     found = moved_by(before_reshape(x), Transpose)
-    if not found or found[0].order != (0, 1, 3, 2, 4, 5):
+    if not found or found.op.order != (0, 1, 3, 2, 4, 5):
         return None
-    batch, rows, height, columns, width, channels = found[1].shape
+    batch, rows, height, columns, width, channels = found.source.shape
     if has_free((height, width)) or not surely_same(x.shape[:3], (batch, rows, columns)):
         return None
-    image = r.reshape(found[1], (batch, rows * height, columns * width, channels))
+    image = r.reshape(found.source, (batch, rows * height, columns * width, channels))
     return _Blocks(image, (height, width), list(product(range(height), range(width))))
 
 
@@ -84,7 +84,7 @@ def fold_space_to_depth(r: Rewriter, node: Node, op: Conv) -> Value | None:
     blocks = _from_slices(r, x) or _from_transpose(r, x)
     if not blocks or not _tile_the_image(blocks, x) or not 0 < blocks.image.shape[3] <= _MAX_CHANNELS:
         return None
-    if per_axis(x) or (weights.quantization and weights.quantization.axis):
+    if per_axis(x) or (weights.quantization and weights.quantization.axis not in (None, 0)):
         return None
     size, strides = (
         tuple(n * side for n, side in zip(numbers, blocks.size, strict=True))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ulna.extents import has_free, is_whole, surely_at_least, surely_same
 from ulna.ir import Node, Value
-from ulna.ops import Clamp, Conv, Pad, Pads, Pool, Reduce, Resize, Slice, Transpose
+from ulna.ops import Clamp, Conv, Pad, Pads, Pool, Reduce, Resize, Slice, Transpose, Window
 from ulna.ops.window import is_padded
 from ulna.passes.matching import before_reshape, made_by, moved_by, per_axis, plain_float32, scalar
 from ulna.passes.rewrite import Rewriter, rule
@@ -13,19 +13,20 @@ from ulna.passes.rewrite import Rewriter, rule
 
 def _spatial_padding(value: Value) -> tuple[Value, Pads, float] | None:
     """The operand, spatial pads and fill of the Pad that makes `value`."""
-    found = moved_by(value, Pad)
-    if (
-        not found
-        or found[0].mode != "constant"
-        or has_free(found[0].pads)
-        or any(found[0].pads[0])
-        or any(found[0].pads[-1])
-    ):
+    if not (moved := moved_by(value, Pad)):
+        return None
+    pad, x = moved
+    if pad.mode != "constant" or has_free(pad.pads) or any(pad.pads[0]) or any(pad.pads[-1]):
         return None
     assert value.producer
     fill = value.producer.inputs[1]
     number = scalar(fill) if fill.storage == value.storage else None
-    return None if number is None or not found[1].type.size else (found[1], found[0].pads[1:-1], number)
+    return None if number is None or not x.type.size else (x, pad.pads[1:-1], number)
+
+
+def _is_pointwise(window: Window) -> bool:
+    """Whether each output pixel sees only the input pixel at its own place."""
+    return {*window.size, *window.strides} == {1} and not is_padded(window.pads)
 
 
 def _added(first: Pads, second: Pads) -> Pads:
@@ -34,11 +35,13 @@ def _added(first: Pads, second: Pads) -> Pads:
 
 @rule(Conv, absorbs=True)
 def fold_pad_into_conv(r: Rewriter, node: Node, op: Conv) -> Value | None:
-    found = _spatial_padding(node.inputs[0])
-    if not found or found[2] != 0:
+    if not (found := _spatial_padding(node.inputs[0])):
         return None
-    window = replace(op.window, pads=_added(op.window.pads, found[1]))
-    return r.apply(replace(op, window=window), found[0], *node.inputs[1:], storage=node.output.storage)
+    x, pads, fill = found
+    if fill != 0:
+        return None
+    window = replace(op.window, pads=_added(op.window.pads, pads))
+    return r.apply(replace(op, window=window), x, *node.inputs[1:], storage=node.output.storage)
 
 
 @rule(Conv)
@@ -46,7 +49,7 @@ def convolve_before_upsampling(r: Rewriter, node: Node, op: Conv) -> Value | Non
     """A 1×1 convolution mixes channels and resizing mixes pixels, so the smaller image will do."""
     (image, *constants), window = node.inputs, op.window
     found = made_by(image, Resize)
-    if not found or not r.used_once(image) or {*window.size, *window.strides} != {1} or is_padded(window.pads):
+    if not found or not r.used_once(image) or not _is_pointwise(window):
         return None
     resize, (x,) = found
     is_larger = 2 * x.type.size <= image.type.size and (x.shape[0], x.shape[-1]) == (image.shape[0], image.shape[-1])
@@ -60,7 +63,7 @@ def convolve_before_upsampling(r: Rewriter, node: Node, op: Conv) -> Value | Non
 def depthwise_as_scale(r: Rewriter, node: Node, op: Conv) -> Value | None:
     """A 1×1 depthwise convolution, which some exporters make of batch normalization, can join an epilogue."""
     (x, weights, *bias), window = node.inputs, op.window
-    if {*window.size, *window.strides} != {1} or is_padded(window.pads) or weights.shape[-1] != 1:
+    if not _is_pointwise(window) or weights.shape[-1] != 1:
         return None
     if weights.shape[0] != op.groups or not all(map(plain_float32, (*node.inputs, node.output))):
         return None
@@ -71,7 +74,7 @@ def depthwise_as_scale(r: Rewriter, node: Node, op: Conv) -> Value | None:
 def _least(x: Value) -> float:
     """A number that no element of `x` is below."""
     clamp = made_by(x, Clamp)
-    low = x.storage.decode(x.storage.encode(clamp[0].low if clamp else -math.inf))
+    low = x.storage.decode(x.storage.encode(clamp.op.low if clamp else -math.inf))
     return float(low.item())
 
 
@@ -138,9 +141,9 @@ def recognise_dilation(r: Rewriter, node: Node, op: Transpose) -> Value | None:
         return None
     conv, (batched, *parameters), y, clamp = found
     split = moved_by(before_reshape(batched), Transpose)
-    if not split or tuple(split[0].order[axis] for axis in op.order) != tuple(range(len(op.order))):
+    if not split or tuple(split.op.order[axis] for axis in op.order) != tuple(range(len(op.order))):
         return None
-    tiles = split[1].shape
+    tiles = split.source.shape
     batch, extents, blocks = tiles[0], tiles[1:-1:2], tiles[2:-1:2]
     # A 1-D convolution is often written as a 2-D one, with an axis of extent 1.
     spatial = list(range(len(conv.window.size)))
@@ -159,7 +162,7 @@ def recognise_dilation(r: Rewriter, node: Node, op: Transpose) -> Value | None:
         pads=tuple((step * a, step * b) for step, (a, b) in zip(steps, conv.window.pads, strict=True)),
     )
     whole = (batch, *(step * n for step, n in zip(steps, batched.shape[1:-1], strict=True)), tiles[-1])
-    y = r.apply(replace(conv, window=window), r.reshape(split[1], whole), *parameters, storage=y.storage)
+    y = r.apply(replace(conv, window=window), r.reshape(split.source, whole), *parameters, storage=y.storage)
     if clamp:
         y = r.apply(clamp.op, y, storage=clamp.output.storage)
     return r.reshape(y, node.output.shape)
