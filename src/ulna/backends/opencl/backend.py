@@ -1,4 +1,4 @@
-"""The backend's face. It imports without pyopencl, so that it can say what is missing."""
+"""The backend itself. This module imports without pyopencl, so that it can say what is missing."""
 
 import os
 import sys

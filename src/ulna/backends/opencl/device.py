@@ -119,7 +119,9 @@ class Device:
             return self._build(source)
 
     def _build(self, source: str) -> tuple[cl.Program, int]:
-        options = ["-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * self._divides_exactly]
+        options = ["-cl-std=CL1.2", "-w"]
+        if self._divides_exactly:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         versions = self.identity, self.handle.platform.version
         key = "opencl-" + hashlib.sha256(repr((versions, options, source)).encode()).hexdigest()
         if binary := self.cache.read(key):

@@ -83,9 +83,8 @@ class OpenCLExecutable(Executable):
         outputs, events, launched = self._execute(self._timed_queue, inputs, None)
         timings, counted = [], set()
         for step, event in zip(self._schedule.steps, events, strict=True):
-            start, end = (
-                launched + (t - events[0].profile.queued) / 1e9 for t in (event.profile.start, event.profile.end)
-            )
+            start = launched + (event.profile.start - events[0].profile.queued) / 1e9
+            end = start + (event.profile.end - event.profile.start) / 1e9
             macs = 0 if step.group in counted else step.group.nodes[0].macs
             counted.add(step.group)
             timings.append(StepTiming(step.kernel.label, step.group.layers, start, end, macs))

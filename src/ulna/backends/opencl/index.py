@@ -59,6 +59,7 @@ def flatten(coordinates: Sequence[Index], shape: Shape) -> Index:
 def unflatten(offset: Index, shape: Shape) -> list[Index]:
     coordinates = []
     for axis in reversed(range(len(shape))):
-        coordinates.append(offset % shape[axis] if max(shape[:axis], default=1) > 1 or shape[axis] == 1 else offset)
+        is_outermost = shape[axis] != 1 and max(shape[:axis], default=1) <= 1  # what is left then needs no remainder
+        coordinates.append(offset if is_outermost else offset % shape[axis])
         offset //= shape[axis]
     return coordinates[::-1]

@@ -53,13 +53,14 @@ class Kernel:
 
     @cached_property
     def _text(self) -> str:
-        parameters = [*self._declarations, *["__global int *status, int code"] * self.can_fail]
+        parameters = [*self._declarations, "__global int *status, int code"] if self.can_fail else self._declarations
         starts = [f"    t{i} += at{i};" for i in range(len(self.arguments))]
         return "\n".join(["(\n    " + ",\n    ".join(parameters) + ")\n{", *starts, *self._lines, "}\n"])
 
     @property
     def parameter_bytes(self) -> int:
-        return 16 * (len(self.arguments) + self.can_fail)
+        """A pointer and a 64-bit offset for each argument, and at most as much for the status and the code."""
+        return 16 * (len(self.arguments) + (1 if self.can_fail else 0))
 
     @property
     def name(self) -> str:

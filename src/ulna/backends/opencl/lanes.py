@@ -22,7 +22,9 @@ def c_type(dtype: DType, has_half: bool) -> str:
     """
     if dtype.kind == "f":
         return "half" if dtype == FLOAT16 and has_half else "float"
-    return "int" if dtype == BOOL else "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
+    if dtype == BOOL:
+        return "int"
+    return ("u" if dtype.kind == "u" else "") + _INTEGERS[dtype.itemsize]
 
 
 def literal(value: float, dtype: DType) -> str:
@@ -31,7 +33,9 @@ def literal(value: float, dtype: DType) -> str:
         return f"{number}" if abs(number) < 2**31 else f"{number % 2**64}UL"
     if math.isfinite(value):
         return f"{float(np.float32(value))!r}f"
-    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    if math.isnan(value):
+        return "NAN"
+    return "INFINITY" if value > 0 else "-INFINITY"
 
 
 class Statements(Protocol):
@@ -103,7 +107,7 @@ class Lanes:
         if self.dtype.kind not in "iu":
             return self._binary(symbol, other)
         unsigned = self.kernel.type(np.dtype(f"u{self.dtype.itemsize}"), self.width)
-        widening = "(uint)" * (self.width == 1 and self.dtype.itemsize < 4)
+        widening = "(uint)" if self.width == 1 and self.dtype.itemsize < 4 else ""
         result = f"{widening}as_{unsigned}({self}) {symbol} as_{unsigned}({self._like(other)})"
         return self._new(f"as_{self.type}(({unsigned})({result}))")
 
@@ -189,7 +193,8 @@ class Lanes:
         return self._compare("==", other)
 
     def select(self, if_true: Lanes, if_false: Lanes) -> Lanes:
-        size = {"float": 4, "int": 4}.get(self.kernel.type(if_true.dtype), if_true.dtype.itemsize)
+        """A vector's mask must be as wide as the elements that it chooses from, as those are held in registers."""
+        size = 4 if self.kernel.type(if_true.dtype) in ("float", "int") else if_true.dtype.itemsize
         mask = self if self.width == 1 or size == 4 else f"convert_{_INTEGERS[size]}{self.width}({self})"
         return self._new(f"{mask} ? {self._like(if_true)} : {self._like(if_false)}", if_true.dtype)
 

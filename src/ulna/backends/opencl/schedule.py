@@ -33,7 +33,7 @@ class Schedule:
         self._views: dict[Value, Value] = {}
         """For each reshaped tensor, the one whose memory it shares."""
         self.steps: list[Step] = []
-        for group in fuse(graph, kernels.takes_tail):
+        for group in fuse(graph, kernels.takes_epilogue):
             if self._is_view(group):
                 self._views[group.output] = self._owner(group.nodes[0].inputs[0])
             else:
@@ -51,7 +51,7 @@ class Schedule:
 
     @property
     def source(self) -> str:
-        preamble = ["#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n"] * self._target.has_half
+        preamble = ["#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n"] if self._target.has_half else []
         return "\n".join([*preamble, *dict.fromkeys(step.kernel.source for step in self.steps)])
 
     def held_as(self, value: Value) -> DType:

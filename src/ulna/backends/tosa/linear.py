@@ -12,7 +12,7 @@ from ulna.backends.tosa.numbers import Operand, in_8_bits, narrow, store, zero_p
 from ulna.backends.tosa.tensor import Tensor, concat, constant, expect
 from ulna.backends.tosa.windows import at_least_2d, flat_pads, trimmed
 from ulna.ir import FLOAT32, INT32, DType, Node, Shape
-from ulna.ops import Conv, TransposedConv, Window
+from ulna.ops import Conv, MatMul, TransposedConv, Window
 from ulna.ops.families import with_item
 
 
@@ -69,7 +69,7 @@ def _in_integers(
     unit = x.scale * quantization.scales.astype(np.float64)
     exact = (bias[0].value.real_data if bias else np.zeros(result.shape[-1])) / unit
     multiples = np.rint(exact)
-    terms = x.value.shape[-1] if channel_axis else math.prod(weights.value.shape[1:])
+    terms = x.value.shape[-1] if isinstance(node.op, MatMul) else math.prod(weights.value.shape[1:])
     bound = terms * 255 * 255 + np.abs(multiples).max()
     assert result.quantization
     if not bound < 2**31 or (np.abs(exact - multiples) * unit).max() > result.quantization.scale / 4:
@@ -97,7 +97,7 @@ def convolve(products: Products, window: Window, groups: int = 1) -> Tensor:
     def summed(part: Products, operator: str = f"CONV{len(window.size)}D") -> Tensor:
         return part.summed(operator, positions, pad=flat_pads(window), stride=window.strides, dilation=window.dilations)
 
-    if len(window.size) == 2 and 1 < groups == x.shape[-1]:
+    if len(window.size) == 2 and groups > 1 and groups == x.shape[-1]:
         weights = weights.transpose([1, 2, 0, 3]).reshape([*window.size, groups, weights.shape[0] // groups])
         return summed(replace(products, x=x, weights=weights), "DEPTHWISE_CONV2D")
     return replace(products, x=x, weights=weights).by_groups(groups, summed)

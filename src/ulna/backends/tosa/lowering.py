@@ -57,7 +57,7 @@ def lower(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
             computed[value] = rescale(x, 1, INT8, 0, -128, input_unsigned=True) if value.dtype == UINT8 else x
         for node in graph.nodes:
             subject = node
-            result = lower_node(node, computed)
+            result = lower_node(node, computed)  # it refuses a node with several outputs
             computed[node.output] = result
         for index, value in enumerate(graph.outputs):
             subject = f"output {index}"

@@ -25,13 +25,14 @@ def held_dtype(storage: Storage) -> DType:
 
 
 def hold(stored: Array) -> Array:
+    """Stored elements as TOSA holds them."""
     return np.asarray(stored ^ np.uint8(128)).view(INT8) if stored.dtype == UINT8 else stored
 
 
 def zero_points(storage: Storage) -> Array:
     """The held elements that stand for 0."""
     stored = storage.quantization.zero_points if storage.quantization else np.zeros(1, np.int64)
-    return stored - 128 * (storage.dtype == UINT8)
+    return stored - 128 if storage.dtype == UINT8 else stored
 
 
 def scale_of(storage: Storage) -> float:
@@ -72,7 +73,9 @@ class Operand:
     def real(self) -> Tensor:
         """The numbers that the elements stand for, as float32, int32 or booleans."""
         x, quantization = self.held, self.storage.quantization
-        dtype = FLOAT32 if is_float(self.storage.real_dtype) else BOOL if x.dtype == BOOL else INT32
+        dtype = FLOAT32
+        if not is_float(self.storage.real_dtype):
+            dtype = BOOL if x.dtype == BOOL else INT32
         if self.computed is None:
             return constant(self.value.real_data, dtype)
         x, zeros = x.cast(dtype), zero_points(self.storage)

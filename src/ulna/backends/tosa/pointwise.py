@@ -9,7 +9,7 @@ import numpy as np
 
 from ulna.backends.tosa.numbers import Operand, hold, in_8_bits, narrow, requantize, store
 from ulna.backends.tosa.tensor import Tensor, constant, expect
-from ulna.ir import BOOL, FLOAT32, INT8, UINT8, Node, TensorType, Value
+from ulna.ir import BOOL, FLOAT32, INT8, INT32, UINT8, Node, TensorType, Value
 from ulna.ops import Clamp, Map, evaluate_node
 
 
@@ -33,7 +33,8 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     size = base.where(defined, 1).combine("POW", y.where(defined, 1)).where(defined, limit)
     even = ((y * 0.5).apply("FLOOR") * 2).equals(y)
     of_root = size.where(base.equals(math.inf), math.nan)
-    return size.where(even, (-size).where(y.apply("FLOOR").equals(y), of_root)).where(x < 0, size)
+    of_negative_base = size.where(even, (-size).where(y.apply("FLOOR").equals(y), of_root))
+    return of_negative_base.where(x < 0, size)
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
@@ -116,19 +117,15 @@ def _fixed_point(function: str, x: Operand, y: Operand, result: Value) -> Tensor
     if function in _SCALE_FREE and (function in _ORDERINGS or in_8_bits(result)):
         unit = max(x.scale, y.scale) / 2**20
         multiples = _SCALE_FREE[function](x.multiples_of(unit), y.multiples_of(unit))
-        return (
-            store(multiples, result.storage)
-            if function in _ORDERINGS
-            else narrow(multiples, unit, 2**29, result.storage)
-        )
+        if function in _ORDERINGS:
+            return store(multiples, result.storage)
+        return narrow(multiples, unit, 2**29, result.storage)
     if function in ("mul", "prelu") and in_8_bits(result):
         multiples = x.multiples_of(x.scale)
         product = narrow(multiples * y.multiples_of(y.scale), x.scale * y.scale, 2**16, result.storage)
-        return (
-            product
-            if function == "mul"
-            else product.where(multiples < 0, requantize(x.held, x.storage, result.storage))
-        )
+        if function == "mul":
+            return product
+        return product.where(multiples < 0, requantize(x.held, x.storage, result.storage))
     return None
 
 
@@ -142,7 +139,7 @@ def lower_map(node: Node, *operands: Operand) -> Tensor:
     expect(function in FORMULAS, f"TOSA has no operator for {function}")
     reals = [x.real for x in operands]
     if function in _ORDERINGS and reals[0].dtype == BOOL:
-        reals = [x.cast(np.dtype(np.int32)) for x in reals]
+        reals = [x.cast(INT32) for x in reals]
     return store(FORMULAS[function](*reals), result.storage)
 
 

@@ -39,7 +39,12 @@ class _Axis(NamedTuple):
 
 
 def _image_axes(op: Resize, shape: Shape) -> tuple[_Axis, _Axis] | None:
-    if len(shape) != 4 or shape[::3] != op.shape[::3] or max(*shape[1:3], *op.shape[1:3]) >= 16384:
+    """How RESIZE samples the rows and the columns, if it can. It keeps the batch and the channels."""
+    if (
+        len(shape) != 4
+        or (shape[0], shape[3]) != (op.shape[0], op.shape[3])
+        or max(*shape[1:3], *op.shape[1:3]) >= 16384
+    ):
         return None
     rows, columns = (_Axis.of(op, shape[axis], op.shape[axis]) for axis in (1, 2))
     return (rows, columns) if rows.allowed and columns.allowed else None

@@ -11,7 +11,7 @@ from ulna.backends.opencl.kernels.frame import Job, pointwise
 from ulna.codegen.expression import has_wide_levels
 from ulna.ir import FLOAT16, Node, Op, is_float
 
-__all__ = ["Job", "generate", "refusal", "takes_tail"]
+__all__ = ["Job", "generate", "refusal", "takes_epilogue"]
 
 _GENERATORS: dict[type[Op], Callable[[Job], Iterable[Kernel]]] = {
     ops.Conv: products.convolution,
@@ -62,7 +62,7 @@ def refusal(node: Node, target: Target) -> str | None:
     return None
 
 
-def takes_tail(node: Node) -> bool:
+def takes_epilogue(node: Node) -> bool:
     """A reshape needs no kernel, and a pad writes some elements twice."""
     return not isinstance(node.op, ops.Reshape | ops.Pad)
 

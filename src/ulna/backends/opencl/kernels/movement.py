@@ -45,12 +45,12 @@ def reshape(job: Job) -> Iterator[Kernel]:
 def strided(job: Job) -> Iterator[Kernel]:
     frame, x = _copying(job, job.node.inputs[0])
     op, shape, offset = job.node.op, x.value.shape, ZERO
-    strides = [math.prod(shape[axis + 1 :]) * (extent > 1) for axis, extent in enumerate(shape)]
+    strides = [math.prod(shape[axis + 1 :]) if extent > 1 else 0 for axis, extent in enumerate(shape)]
     if isinstance(op, Transpose):
         strides = [strides[axis] for axis in op.order]
     elif isinstance(op, Slice):
         offset += sum(kept.start * stride for kept, stride in zip(op.ranges, strides, strict=True))
-        strides = [kept.step * stride * (len(kept) > 1) for kept, stride in zip(op.ranges, strides, strict=True)]
+        strides = [kept.step * stride if len(kept) > 1 else 0 for kept, stride in zip(op.ranges, strides, strict=True)]
     else:
         assert isinstance(op, Broadcast)
     strides = [0] * (len(frame.shape) - len(strides)) + strides
@@ -145,7 +145,8 @@ def resize(job: Job) -> Iterator[Kernel]:
         *rest, axis = axes
         *sides, shares = samples[axis]
         near, far = (interpolated(rest, corner | {axis: side}) for side in sides)
-        share = frame.buffer(constant(shares, FLOAT32)).load(coordinates[axis], width, int(axis == len(extents) - 1))
+        stride = 1 if axis == len(extents) - 1 else 0  # the lanes lie along the last axis
+        share = frame.buffer(constant(shares, FLOAT32)).load(coordinates[axis], width, stride)
         return near * (share.constant(1) - share) + far * share
 
     frame.store_at(coordinates, interpolated(list(samples), {}))

@@ -77,7 +77,7 @@ class Tile:
         rows, extent = math.prod(frame.shape[:-1]) // batches, frame.shape[-1] // segments
         self.frame, self.width, height = frame, kernel.target.width(extent), min(height, rows)
         self.x, self.weights = frame.source(x), Weights(frame, self.width, segments, packs=batches == 1)
-        self._choose_arithmetic(*bias)
+        self._start_epilogue(self._choose_types(), *bias)
         across = tile_count(extent, self.width)
         self.batch, down, self.segment, along = kernel.grid(batches, tile_count(rows, height), segments, across)
         self.number = self.segment * across + along
@@ -87,18 +87,30 @@ class Tile:
         self.rows = [self.batch * rows + row for row in self.rows_in_batch]
         self.sums = [kernel.variable(0, self.dtype, self.width) for _ in range(height)]
 
-    def _choose_arithmetic(self, bias: Value | None = None) -> None:
-        """8-bit sums are exact. They are made in float32 while that holds them, for it multiplies fastest."""
-        frame, x, weights = self.frame, self.x, self.weights
+    def _choose_types(self) -> float:
+        """Set the types in which the sums are made and handed on. Returns a bound on their size, if they are exact.
+
+        8-bit sums are exact. They are made in float32 while that holds them, since it multiplies fastest.
+        """
+        x, weights = self.x, self.weights
         bound = 255 * weights.largest_sum if x.is_8_bit and weights.source.is_8_bit else math.inf
-        in_half = x.buffer.dtype == weights.source.buffer.dtype == FLOAT16 and frame.job.target.in_half
-        self.dtype = FLOAT16 if in_half and weights.terms <= _LONGEST_HALF_SUM else FLOAT32
-        self.dtype = INT32 if 2**24 <= bound < 2**31 else self.dtype
+        in_half = x.buffer.dtype == weights.source.buffer.dtype == FLOAT16 and self.frame.job.target.in_half
+        if 2**24 <= bound < 2**31:
+            self.dtype = INT32
+        else:
+            self.dtype = FLOAT16 if in_half and weights.terms <= _LONGEST_HALF_SUM else FLOAT32
         self._sum_dtype = INT32 if bound < 2**31 else FLOAT32
-        epilogue, term, scale = frame.epilogue, frame.input(self._sum_dtype), x.scale * weights.source.scale
-        steps = np.zeros(1) if bias is None else bias.real_data / scale if bias.constant else np.full(1, math.inf)
-        whole = np.rint(steps)
-        if (magnitude := bound + np.abs(whole).max()) < 2**31 and np.allclose(steps, whole, rtol=1e-6, atol=0):
+        return bound
+
+    def _start_epilogue(self, bound: float, bias: Value | None = None) -> None:
+        """A bias that is a whole number of the sums' units is added to exact sums as an integer."""
+        frame, epilogue = self.frame, self.frame.epilogue
+        term, scale = frame.input(self._sum_dtype), self.x.scale * self.weights.source.scale
+        units = np.zeros(1)
+        if bias:
+            units = bias.real_data / scale if bias.constant else np.full(1, math.inf)
+        whole = np.rint(units)
+        if (magnitude := bound + np.abs(whole).max()) < 2**31 and np.allclose(units, whole, rtol=1e-6, atol=0):
             frame.produces(Number(term, -whole.astype(np.int64), scale, magnitude=magnitude))
         elif bias is None:
             frame.produces(Number(term, scale=scale))
@@ -143,7 +155,7 @@ def convolution(job: Job) -> Iterator[Kernel]:
     node, op = job.node, job.node.op
     assert isinstance(op, Conv | TransposedConv)
     outputs, *size, depth = node.inputs[1].shape
-    depthwise = depth == 1 < op.groups
+    depthwise = depth == 1 and op.groups > 1
     frame = job.frame("depthwise" if depthwise else "")
     tile = Tile(frame, job.target.rows // 2) if depthwise else Tile(frame, job.target.rows, segments=op.groups)
     with frame.kernel.loops(size) as tap:

@@ -99,8 +99,10 @@ def reduce(job: Job) -> Iterator[Kernel]:
     else:
         function = {"sum": "add", "mean": "add", "prod": "mul"}.get(op.kind, op.kind)
         total = lines.fold(function, dtype, lambda offset, width: x.load(offset, width, dtype))
-    if op.kind == "mean":
-        total, scale = (total / lines.count, scale) if plain_integers else (total, scale / lines.count)
+    if op.kind == "mean" and plain_integers:
+        total = total / lines.count
+    elif op.kind == "mean":
+        scale = scale / lines.count
     total = total if x.value.quantization or x.value.dtype.kind == "f" else total.cast(x.value.dtype)
     lines.frame.produces(Number(lines.frame.input(total.dtype), scale=scale))
     lines.frame.store_at(lines.start, total)

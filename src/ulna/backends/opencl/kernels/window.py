@@ -39,7 +39,8 @@ def pixel_under(kernel: Kernel, node: Node, row: Index, tap: Sequence[Index]) ->
             coordinates.append(spread // stride)
         else:
             coordinates.append(kernel.index(position * stride + reach - pads[0]))
-            conditions += [coordinates[-1].within(extent)] * any(pads)
+            if any(pads):
+                conditions.append(coordinates[-1].within(extent))
     offset = flatten(coordinates, shape[:-1]) * shape[-1]
     if not conditions:
         return Pixel(kernel.index(offset))
