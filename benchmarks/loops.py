@@ -2,7 +2,8 @@
 
     python -m benchmarks.loops [MODEL...]
 
-Without models it takes typical layers. It exits with status 1 if a loop spills or a GEMM loop is too slow.
+Without models it takes typical layers. It exits with status 1 if a loop spills or a GEMM's K loop is too slow.
+A shallow product has no such loop, and its tile is shown whole, with the epilogue.
 """
 
 import re
@@ -109,7 +110,8 @@ def main(models: Sequence[str]) -> None:
             spills = [sum(map(bool, map(kind.search, loop))) for kind in (_VECTOR_SPILL, _SCALAR_SPILL)]
             time = cycles(loop)
             share = _dots(loop) * fastest / time
-            failed |= any(spills) or (is_gemm and share < WANTED_SHARE)
+            has_epilogue = not is_gemm or kernel.microkernel.is_one_trip
+            failed |= any(spills) or (not has_epilogue and share < WANTED_SHARE)
             name = f"{type(kernel).__name__} {tile[0]}×{tile[1]}"
             cells = name, f"{cost / costs.total():.0%}", len(loop), _dots(loop), *spills, f"{time:.1f}", f"{share:.0%}"
             click.echo(f"| {' | '.join(map(str, cells))} |")

@@ -32,6 +32,7 @@ from ulna.ops.composite import Formula
 from ulna.ops.requantize import Lookup, Requantize
 from ulna.records import record
 
+INT16 = np.dtype(np.int16)
 _LARGEST_FACTOR = 2.0**127
 _LARGEST_LEVEL = 2**31 - 128
 """The largest float32 that an int32 can hold."""
@@ -209,6 +210,9 @@ class ExpressionBuilder:
             return self.map("round", self._clamped(term, *number.pending))
         if number.has_magic_bias:
             return self.map("sub", term, self.data(MAGIC_BIAS_BITS, INT32))
+        if self._notes_words and dtype.kind in "iu" and dtype.itemsize == 1 and not _all(number.offset, 0):
+            # Neon widens bytes and adds words to them in one instruction.
+            return self.cast(self.map("add", self.cast(term, INT16), self.data(-number.offset, INT16)), INT32)
         if dtype.kind in "iu" and dtype.itemsize < 4:
             dtype = INT32
         elif dtype.kind in "iu" and _largest(number.magnitude) >= 2**31 and not _all(number.offset, 0):

@@ -11,11 +11,13 @@ The epilogue is the pointwise ops that follow the layer. It runs on the accumula
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from ulna.backends.cpu.kernels.quantized import OWN_TERMS, final_quantize, narrow, own_term
 from ulna.codegen.formulas import emit_terms, is_slow
 from ulna.codegen.terms import MAGIC_BIAS, Expression, Term
+from ulna.jit import neon
 from ulna.jit.targets.portable import SEGMENT
 from ulna.jit.values import I32, DType, Pointer, Vec, join
 from ulna.native.kernel import ADDRESS, NUMBER, Kernel, Layout
@@ -77,9 +79,19 @@ def part_of_register(start: Pointer, dtype: DType, number: int, lanes: int, coun
     return whole.cast(widen).part((number - first) * lanes, lanes)
 
 
+class Spacing(NamedTuple):
+    """In one tensor, each so many `rows` of a tile are `stride` bytes apart, and the table lists only the first.
+
+    That saves registers and loads, and lets LLVM merge the loads and stores of neighbouring rows.
+    """
+
+    rows: int = 1
+    stride: int = 0
+
+
 class Walk:
     """An item is one block for one chunk of tiles. A block has an offset for each address. A tile has `rows`
-    offsets for x, for the output and for each strided operand.
+    offsets for x, for the output and for each strided operand, or fewer where their `spacings` say so.
     """
 
     @staticmethod
@@ -97,8 +109,10 @@ class Walk:
             "chunk": NUMBER,
         }
 
-    def __init__(self, kernel: Kernel, epilogue: Epilogue, rows: int) -> None:
+    def __init__(self, kernel: Kernel, epilogue: Epilogue, rows: int, spacings: Sequence[Spacing] = ()) -> None:
         self.kernel, self.target, self.epilogue, self._rows = kernel, kernel.function.target, epilogue, rows
+        self._spacings = spacings or [Spacing()] * (2 + len(epilogue.strided))
+        *self._first_entries, self._entries = accumulate((rows // own.rows for own in self._spacings), initial=0)
         self._addresses = [*map(kernel.address, ("x", "weights", "columns")), *kernel.addresses("outputs")]
         self._block_table, self._tile_table = kernel.address("block_table"), kernel.address("tile_table")
         self._blocks, self._tiles, self._chunk = map(kernel.number, ("blocks", "tiles", "chunk"))
@@ -131,21 +145,29 @@ class Walk:
     @contextmanager
     def tiles(self) -> Iterator[None]:
         """Loop over an item's tiles."""
-        size = 4 * self._rows * (len(self._addresses) - 2)
+        size = 4 * self._entries
         with self.kernel.function.loop(self._last * size, start=self._first * size, step=size) as tile:
             self._tile = self._tile_table + tile
+            self._listed: dict[int, Pointer] = {}
             yield
 
     def x_offset(self, row: int) -> Vec:
         return self._offset(self._tile, row)
 
+    def _place(self, start: Pointer, tensor: int, row: int) -> Pointer:
+        spacing = self._spacings[tensor]
+        entry = self._first_entries[tensor] + row // spacing.rows
+        if spacing.rows == 1 or entry not in self._listed:
+            self._listed[entry] = start + self._offset(self._tile, entry)
+        return self._listed[entry] + row % spacing.rows * spacing.stride
+
     def x(self, row: int) -> Pointer:
-        return self._x + self.x_offset(row)
+        return self._place(self._x, 0, row)
 
     def pixel(self, row: int, origin: Pixel | None = None) -> Pixel:
         """With an `origin`, the offsets count from that pixel."""
         places = enumerate(origin or self._outputs, start=1)
-        return tuple(start + self._offset(self._tile, i * self._rows + row) for i, start in places)
+        return tuple(self._place(start, tensor, row) for tensor, start in places)
 
 
 class EpilogueEmitter:
@@ -153,13 +175,20 @@ class EpilogueEmitter:
 
     `channels` gives the channel of each of the block's lanes; those from `valid` up are padding.
     The columns hold the bias and then each column operand, with one element for each lane. A kernel that has
-    registers to spare `keeps_columns` in them for the whole tile.
+    registers to spare `keeps_columns` in them for the whole tile. One that leaves Neon's last four free
+    `has_spare_registers`.
     """
 
     def __init__(
-        self, walk: Walk, accumulator: DType, channels: Sequence[int], valid: int, keeps_columns: bool = False
+        self,
+        walk: Walk,
+        accumulator: DType,
+        channels: Sequence[int],
+        valid: int,
+        keeps_columns: bool = False,
+        has_spare_registers: bool = False,
     ) -> None:
-        self._keeps_columns = keeps_columns
+        self._keeps_columns, self._has_spare_registers = keeps_columns, has_spare_registers
         self._walk, self._epilogue, self._channels, self._valid = walk, walk.epilogue, channels, valid
         self._loads_cost = walk.target.multiplies_lanes
         """Whether a load is an instruction of its own, rather than an operand."""
@@ -186,10 +215,29 @@ class EpilogueEmitter:
             return args[0].unfused("fsub", MAGIC_BIAS).unfused("fmul", args[1])
         if term.op == "fma":
             return args[0].intrinsic("fma", *args[1:])
+        if term.op == "load" and self._loads_cost and (whole := self._load_at_once(group, term)):
+            return whole
         vectors = [self._supply(register, term) for register in group]
         if vectors[0].lanes == 1 and len(set(vectors)) == 1:
             return vectors[0]
         return join([vector.spread(group[0].vector.lanes) for vector in vectors])
+
+    def _load_at_once(self, group: Sequence[Accumulator], term: Term) -> Vec | None:
+        """An operand that isn't kept in registers, in one instruction if the group's elements lie together."""
+        assert isinstance(term.detail, int)
+        dtype, kind = self._epilogue.operands[term.detail]
+        (vector, pixels, first), count = group[0], len(group)
+        lanes = range(first, first + count * vector.lanes)
+        if [register.first_lane for register in group] != list(lanes[:: vector.lanes]):
+            return None
+        if kind == "column" and term in self._addends and self._has_spare_registers and count <= neon.LOADED_TOGETHER:
+            start = self._walk.columns + (self._column_starts[term.detail] + first * dtype.itemsize)
+            return join(neon.load_registers(start, dtype, count))
+        is_one_pixel = len(pixels) == 1 and all(register.pixels == pixels for register in group)
+        is_in_order = lanes.stop <= self._valid and all(self._channels[lane] == lane for lane in lanes)
+        if kind == "dense" and is_one_pixel and is_in_order:
+            return self._load(pixels[0][1 + self._epilogue.strided.index(term.detail)], first, dtype, len(lanes))
+        return None
 
     def _supply(self, register: Accumulator, term: Term) -> Vec:
         if term.op == "input":

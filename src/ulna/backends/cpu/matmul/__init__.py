@@ -22,7 +22,7 @@ What happens inside a tile is up to a `Microkernel`. To add one, write its modul
     gemm.py         the loops above             tables.py         all that follows from the extents
     choice.py       the microkernel and tile    lowering.py       a call of the kernel
     layer.py        a layer's whole product     block_packing.py  weights that are quantized in blocks
-    outliers.py     weights too large for a byte
+    spacing.py      evenly spaced rows          outliers.py       weights that are too large for a byte
 
 Arm's matrix unit has a kernel of its own, in `unit/`, which reads the same weights and tables. So have
 weights that are mostly zeros, in `sparse/`.

@@ -28,6 +28,7 @@ from ulna.backends.cpu.lower.lowering import Lowering
 from ulna.backends.cpu.lower.tiled import Results
 from ulna.backends.cpu.matmul import outliers
 from ulna.backends.cpu.matmul.choice import special_mac
+from ulna.backends.cpu.matmul.outer_product import has_lane_dots
 from ulna.backends.cpu.matmul.packing import SLAB_BYTES
 from ulna.backends.cpu.matmul.problem import ConstantWeights, Outliers
 from ulna.backends.cpu.views import View
@@ -127,6 +128,8 @@ class AccumulationPlan:
             self.bias = np.resize(self.bias, sums.size) - zero * sums
         if target.has_fma and is_requantized and np.max(self._magnitude) < 2**22:
             self.bias, self._has_magic_bias = self.bias + MAGIC_BIAS_BITS, True
+            if has_lane_dots(target, self.mac) and not has_matrix_unit(target):
+                self._scale = np.full(self.channels, self._scale)  # Neon scales by a column in fewer instructions
 
     def _scaled_bias(self) -> Array:
         """The bias in the units of the accumulator."""

@@ -14,6 +14,7 @@ from ulna.backends.cpu.lower.lowering import Lowering, cycles_for
 from ulna.backends.cpu.matmul.byte_pairs import BytePairs
 from ulna.backends.cpu.matmul.half_vectors import HalfVectors
 from ulna.backends.cpu.matmul.integer_blocks import IntegerBlocks
+from ulna.backends.cpu.matmul.lane_dots import LaneDots
 from ulna.backends.cpu.matmul.matrix_instruction import MatrixInstruction
 from ulna.backends.cpu.matmul.microkernel import Microkernel, Tile, Work
 from ulna.backends.cpu.matmul.outer_product import OuterProduct
@@ -32,6 +33,7 @@ MICROKERNELS: tuple[type[Microkernel], ...] = (
     ZeroSkipping,
     OuterProduct,
     HalfVectors,
+    LaneDots,
     MatrixInstruction,
     BytePairs,
     Unpacked,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from ulna.backends.cpu.kernels.tiled import Epilogue, Walk
+from ulna.backends.cpu.kernels.tiled import Epilogue, Spacing, Walk
 from ulna.backends.cpu.matmul import outliers
 from ulna.backends.cpu.matmul.microkernel import Accumulators, Block, KLoop, Microkernel, Trip
 from ulna.jit.language import Function, Module, Variable
@@ -58,6 +58,7 @@ class Gemm:
     """How many cache lines of later weights each trip asks for, before it moves on by `prefetch_stride`."""
     adds_in_segments: int
     has_outliers: bool
+    spacings: tuple[Spacing, ...]
     epilogue: Epilogue
 
     @property
@@ -77,7 +78,7 @@ class Gemm:
     def emit(self, module: Module, name: str) -> None:
         kernel, microkernel = Kernel(module, name, self.layout, self.epilogue.allow_fma), self.microkernel
         kernel.load_arguments()
-        walk = Walk(kernel, self.epilogue, microkernel.rows)
+        walk = Walk(kernel, self.epilogue, microkernel.rows, self.spacings)
         with microkernel.mode(kernel.function), walk.items():
             block = microkernel.open_block(walk)
             prefetched = kernel.function.variable(block.weights + kernel.number("prefetch_distance"))
@@ -97,13 +98,15 @@ class Gemm:
 
     def _tile(self, walk: Walk, block: Block, prefetched: Variable[Pointer]) -> None:
         function, microkernel = walk.kernel.function, self.microkernel
-        rows = [walk.x(row) for row in range(microkernel.rows)]
+        spacing = self.spacings[0] if self.spacings else Spacing()
+        listed = [walk.x(row) for row in range(0, microkernel.rows, spacing.rows)]
         accumulators = [[function.variable(first) for first in row] for row in microkernel.start_tile(walk)]
         weights = function.variable(block.weights)
 
         def add_trip(span: int, offset: Vec, own_weights: Pointer) -> Pointer:
-            trip = Trip(span, offset, [row + offset for row in rows], own_weights)
-            return microkernel.accumulate(walk, trip, accumulators)
+            starts = [row + offset for row in listed]
+            xs = [start + row * spacing.stride for start in starts for row in range(spacing.rows)]
+            return microkernel.accumulate(walk, Trip(span, offset, xs, own_weights), accumulators)
 
         def run(loop: KLoop) -> None:
             with function.loop(0, start=-loop.table_bytes, step=4) as entry:  # counting up to zero needs no comparison
@@ -114,6 +117,8 @@ class Gemm:
 
         if self.has_outliers:
             outliers.for_each_trip(walk, partial(add_trip, microkernel.mac.depth))
+        if not block.loops:
+            add_trip(microkernel.spans[0], function.index(0), block.weights)
         if self.adds_in_segments:
             subtotals = _Subtotals(function, accumulators)
             main, *remainder = block.loops

@@ -2,9 +2,10 @@
 
 import operator
 
-from ulna.backends.cpu.lower.lowering import Call, Lowering, table_for
+from ulna.backends.cpu.kernels.tiled import Spacing
+from ulna.backends.cpu.lower.lowering import Call, Lowering, table, table_for
 from ulna.backends.cpu.lower.tiled import Blocks, Results, Tiles
-from ulna.backends.cpu.matmul import outliers, tables
+from ulna.backends.cpu.matmul import outliers, spacing, tables
 from ulna.backends.cpu.matmul.choice import choose
 from ulna.backends.cpu.matmul.gemm import CACHE_LINE, Gemm
 from ulna.backends.cpu.matmul.microkernel import Microkernel, Weights
@@ -32,14 +33,16 @@ def blocks_of(problem: Problem, microkernel: Microkernel, weights: Weights, resu
     in_x = tables.Placement(problem.group_strides(problem.x))
     in_ys = [tables.Placement(problem.group_strides(y), channel=y.byte_strides[-1]) for y in ys]
     placements = (in_x, weights.placement, in_columns, *in_ys)
-    table = table_for(tables.block_table, problem.group_shape, channels, width, placements)
-    return Blocks(table, groups * per_group, columns)
+    offsets = table_for(tables.block_table, problem.group_shape, channels, width, placements)
+    return Blocks(offsets, groups * per_group, columns)
 
 
-def tile_table_of(problem: Problem, views: list[View], height: int) -> Address:
+def tile_table_of(problem: Problem, views: list[View], height: int, spacings: tuple[Spacing, ...] = ()) -> Address:
     kept = [axis for axis, extent in enumerate(problem.row_shape) if not surely_equal(extent, 1)]
     shape = tuple(problem.row_shape[axis] for axis in kept)
     strides = tuple(tuple(own[axis] for axis in kept) for own in map(problem.row_strides, views))
+    if spacings:
+        return table(tables.listed_rows(tables.tile_table(shape, strides, height, problem.shares), spacings))
     return table_for(tables.tile_table, shape, strides, height, problem.shares)
 
 
@@ -93,7 +96,8 @@ def gemm_call(lowering: Lowering, problem: Problem, results: Results) -> Call:
     row_bytes = new_runs * runs.length * mac.x.itemsize + channels * outputs[0].dtype.itemsize
     count = problem.shares * -(-(problem.rows // problem.shares) // tile.rows)
     chunk = _chunk(lowering.options.threads, problem, count, tile.rows * row_bytes, weight_bytes)
-    tiles = Tiles(tile_table_of(problem, [x, *outputs], tile.rows), count, chunk)
+    spacings = spacing.spacings(lowering.target, problem, microkernel, [x, *outputs])
+    tiles = Tiles(tile_table_of(problem, [x, *outputs], tile.rows, spacings), count, chunk)
     blocks = blocks_of(problem, microkernel, weights, results, outputs)
     distance, stride, lines = _prefetch(lowering, problem, microkernel.spans[0], weights, chunk)
 
@@ -104,6 +108,6 @@ def gemm_call(lowering: Lowering, problem: Problem, results: Results) -> Call:
         "prefetch_distance": distance,
         "prefetch_stride": stride,
     }
-    kernel = Gemm(microkernel, lines, problem.is_long_sum, problem.has_outliers, results.epilogue)
+    kernel = Gemm(microkernel, lines, problem.is_long_sum, problem.has_outliers, spacings, results.epilogue)
     cycles = maximum(problem.shares * as_integer(tile.cycles), weight_bytes // _WEIGHT_BYTES_PER_CYCLE)
     return Call(kernel, tiles.chunks * blocks.count, arguments, problem.groups * cycles)

@@ -80,7 +80,7 @@ class MatrixInstruction(OuterProduct):
             return
         pixels = [walk.pixel(row) for row in range(self.rows)]
         pairs = list(zip(pixels[::2], pixels[1::2], strict=True))
-        emitter = EpilogueEmitter(walk, self.mac.accumulator, self.lane_channels, self.valid)
+        emitter = EpilogueEmitter(walk, self.mac.accumulator, self.lane_channels, self.valid, has_spare_registers=True)
         for first in range(0, len(sums[0]), _SQUARES_TOGETHER):
             for squares, pair in zip(sums, pairs, strict=True):
                 numbered = enumerate(squares[first : first + _SQUARES_TOGETHER], first)

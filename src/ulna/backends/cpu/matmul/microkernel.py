@@ -74,6 +74,7 @@ class Block(NamedTuple):
 
     weights: Pointer
     loops: list[KLoop]
+    """Without any, a single trip takes all of K."""
 
 
 class Trip(NamedTuple):

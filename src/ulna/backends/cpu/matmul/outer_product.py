@@ -11,6 +11,7 @@ That covers float32, float64, half precision, and 8 and 16 bits. The other micro
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import field
 from functools import cache, partial
 from typing import ClassVar, Self, TypeAlias
 
@@ -23,7 +24,16 @@ from ulna.backends.cpu.kernels.tiled import (
     registers_narrowed_together,
 )
 from ulna.backends.cpu.lower.lowering import Lowering
-from ulna.backends.cpu.matmul.microkernel import FMA_LATENCY, Accumulators, Microkernel, Tile, Trip, Weights, Work
+from ulna.backends.cpu.matmul.microkernel import (
+    FMA_LATENCY,
+    Accumulators,
+    Block,
+    Microkernel,
+    Tile,
+    Trip,
+    Weights,
+    Work,
+)
 from ulna.backends.cpu.matmul.problem import Problem
 from ulna.extents import surely_at_least
 from ulna.jit.targets import Mac, Target
@@ -65,16 +75,25 @@ def k_unroll(target: Target, mac: Mac, tile: Tile) -> int:
     return _MAX_UNROLL if surely_at_least(_SMALL_TILE, accumulators) else _MAX_UNROLL // 2
 
 
+def has_lane_dots(target: Target, mac: Mac) -> bool:
+    """Whether this is Arm's 8-bit dot product, which has a microkernel of its own."""
+    return target.multiplies_lanes and mac.depth == 4 and mac.rows == 1
+
+
 @record
 class OuterProduct(Microkernel):
     stored: DType
     """The type of the weights in memory. They are widened to the instruction's as they are loaded."""
+    is_one_trip: bool = field(default=False, kw_only=True)
+    """Whether a trip takes all of K, so that there is no loop."""
 
     max_vectors: ClassVar[int] = 8
 
     @classmethod
     def applies(cls, lowering: Lowering, problem: Problem) -> bool:
-        return problem.has_constant_weights and problem.mac.rows == 1 and not problem.mac.paired
+        mac = problem.mac
+        is_usual = mac.rows == 1 and not mac.paired and not has_lane_dots(lowering.target, mac)
+        return problem.has_constant_weights and is_usual
 
     @classmethod
     def _fits(cls, target: Target, mac: Mac, rows: int, vectors: int) -> bool:
@@ -135,7 +154,10 @@ class OuterProduct(Microkernel):
         # One tile reads each weight once, so fewer bytes are faster.
         waits_on_memory = lowering.shares_weights or surely_at_least(tile.rows, problem.rows)
         stored = I8 if problem.constant_weights.fits_bytes and waits_on_memory else mac.w
-        return cls(mac, tile.rows, order, valid, cls._spans(target, problem, tile), stored)
+        runs, spans = problem.runs, cls._spans(target, problem, tile)
+        would_spill = target.multiplies_lanes and mac.depth == 1  # without a loop, LLVM loads too far ahead
+        is_one_trip = runs.count == 1 and runs.length <= spans[0] and not would_spill
+        return cls(mac, tile.rows, order, valid, spans, stored, is_one_trip=is_one_trip)
 
     def pack_weights(self, lowering: Lowering, problem: Problem) -> Weights:
         return self._packed(lowering, problem, self.mac.depth, self.stored)
@@ -143,6 +165,9 @@ class OuterProduct(Microkernel):
     def _iteration_bytes(self, walk: Walk) -> Vec | int:
         """From one K iteration's weights to the next's."""
         return len(self.order) * self.mac.depth * self.stored.itemsize
+
+    def open_block(self, walk: Walk) -> Block:
+        return Block(walk.weights, []) if self.is_one_trip else super().open_block(walk)
 
     @property
     def result_type(self) -> DType:
@@ -197,4 +222,6 @@ class OuterProduct(Microkernel):
         ]
         # `narrowing_order` mixes the channels of 1, 2 or 4 registers.
         together = next(count for count in (1, 2, 4) if max(self.order[: count * lanes]) < count * lanes)
-        EpilogueEmitter(walk, self.result_type, self.order, self.valid).emit(registers, together)
+        has_spare = has_lane_dots(walk.target, self.mac)
+        emitter = EpilogueEmitter(walk, self.result_type, self.order, self.valid, has_spare_registers=has_spare)
+        emitter.emit(registers, together)

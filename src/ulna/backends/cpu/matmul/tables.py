@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ulna.backends.cpu.kernels.tiled import Spacing
 from ulna.backends.cpu.lower.tiled import overlapping_starts
 from ulna.backends.cpu.matmul.problem import Runs
 from ulna.backends.cpu.views import dense_strides, grid, merge_axes
@@ -84,6 +85,11 @@ def tile_table(row_shape: Shape, strides: tuple[Shape, ...], height: int, shares
     if len(axes) == 1:
         return rows * np.array(axes[0][1], np.int32)[:, None]
     return np.concatenate([grid(row_shape, own).take(rows) for own in strides], axis=1)
+
+
+def listed_rows(table: Array, spacings: tuple[Spacing, ...]) -> Array:
+    """A `tile_table` as `[tile, entry]`, without the rows whose places follow from others'."""
+    return np.concatenate([table[:, tensor, :: spacing.rows] for tensor, spacing in enumerate(spacings)], axis=1)
 
 
 @lru_cache(maxsize=64)
