@@ -54,3 +54,11 @@ def test_an_outlier_whose_excess_overflows_a_byte():
     x, weights = np.full((1, 4, 4, 8), 200, np.uint8), np.ones((16, 1, 1, 8), np.uint8)
     weights[3, 0, 0, 5] = 255
     check_sums(centred(1), x, 0, weights, 0)
+
+
+@pytest.mark.parametrize("width", [7, 10, 12, 16])
+@pytest.mark.parametrize(("op", "outputs"), [(centred(1), 16), (centred(3), 8), (centred(3, 2), 24)])
+def test_evenly_spaced_rows_stop_at_the_ends_of_lines(op, outputs, width):
+    rng = np.random.default_rng(0)
+    x = random_array(tensor((3, 13, width, 8), np.int8), rng)
+    check_sums(op, x, 3, random_array(tensor((outputs, *op.window.size, 8), np.int8), rng), 0)
