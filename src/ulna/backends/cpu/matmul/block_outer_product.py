@@ -48,7 +48,8 @@ class BlockOuterProduct(OuterProduct):
         is_signed = matrix.bits == 8 and mac.w == I8
         zero_type = zero_points.dtype if zero_points else None
         layout = BlockLayout(matrix.bits, matrix.size, SCALE_TYPES[choice.item()], zero_type, is_signed)
-        return cls(mac, tile.rows, tuple(range(width)), min(width, problem.channels), (matrix.size,), U8, layout)
+        order, valid = tuple(range(width)), min(width, problem.channels)
+        return cls(mac, tile.rows, order, valid, (matrix.size,), U8, is_one_trip=False, blocks=layout)
 
     @property
     def terms_per_trip(self) -> int:

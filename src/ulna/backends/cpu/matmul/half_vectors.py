@@ -68,7 +68,7 @@ class HalfVectors(OuterProduct):
             counts = [trip, iterations % trip] if iterations % trip else [trip]
         spans, valid = tuple(count * mac.depth for count in counts), min(tile.channels, problem.channels)
         is_one_trip = problem.runs.count == 1 and counts == [iterations]
-        return cls(mac, tile.rows, tuple(range(tile.channels)), valid, spans, mac.w, is_one_trip=is_one_trip)
+        return cls(mac, tile.rows, tuple(range(tile.channels)), valid, spans, mac.w, is_one_trip)
 
     @property
     def lane_channels(self) -> tuple[int, ...]:

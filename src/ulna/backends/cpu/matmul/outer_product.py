@@ -11,7 +11,6 @@ That covers float32, float64, half precision, and 8 and 16 bits. The other micro
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import field
 from functools import cache, partial
 from typing import ClassVar, Self, TypeAlias
 
@@ -84,7 +83,7 @@ def has_lane_dots(target: Target, mac: Mac) -> bool:
 class OuterProduct(Microkernel):
     stored: DType
     """The type of the weights in memory. They are widened to the instruction's as they are loaded."""
-    is_one_trip: bool = field(default=False, kw_only=True)
+    is_one_trip: bool
     """Whether a trip takes all of K, so that there is no loop."""
 
     max_vectors: ClassVar[int] = 8
@@ -157,7 +156,7 @@ class OuterProduct(Microkernel):
         runs, spans = problem.runs, cls._spans(target, problem, tile)
         would_spill = target.multiplies_lanes and mac.depth == 1  # without a loop, LLVM loads too far ahead
         is_one_trip = runs.count == 1 and runs.length <= spans[0] and not would_spill
-        return cls(mac, tile.rows, order, valid, spans, stored, is_one_trip=is_one_trip)
+        return cls(mac, tile.rows, order, valid, spans, stored, is_one_trip)
 
     def pack_weights(self, lowering: Lowering, problem: Problem) -> Weights:
         return self._packed(lowering, problem, self.mac.depth, self.stored)

@@ -43,7 +43,7 @@ class Unpacked(OuterProduct):
         lanes = lowering.target.lanes(problem.mac.accumulator)
         valid = tile.channels if is_free(problem.channels) else min(tile.channels, problem.channels)
         order, spans = in_order(-(-valid // lanes) * lanes), cls._spans(lowering.target, problem, tile)
-        return cls(problem.mac, tile.rows, order, valid, spans, problem.run_time_weights.dtype)
+        return cls(problem.mac, tile.rows, order, valid, spans, problem.run_time_weights.dtype, is_one_trip=False)
 
     def pack_weights(self, lowering: Lowering, problem: Problem) -> Weights:
         return weights_in_place(problem)
