@@ -68,8 +68,10 @@ def main(first, count, targets, guard_pages, emulate):
     A graph for a target that this CPU can't run is compiled for it, and runs on one that it can.
     """
     if emulate:
-        own = ["--target", emulated.CPUS.get(emulate, "sme2"), "--guard-pages"]
-        sys.exit(subprocess.call(**emulated.invocation(emulate, ["-m", __package__, str(first), str(count), *own])))
+        target = emulated.CPUS.get(emulate, "sme2")
+        arguments = ["-m", __package__, str(first), str(count), "--target", target, "--guard-pages"]
+        # Under qemu, OpenBLAS's kernels for the matrix unit put NaNs into the reference's products.
+        sys.exit(subprocess.call(**emulated.invocation(emulate, arguments, OPENBLAS_CORETYPE="ARMV8")))
     sys.exit(
         fuzz(partial(attempt, targets or list(TARGETS), guard_pages), first, count, memory_bytes=2**34, cpu_seconds=100)
     )
