@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from collections import Counter
-from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
@@ -12,34 +11,20 @@ import click
 from benchmarks import emulated
 from tests.cpu.cases import Dice
 from tests.cpu.emulation import HERE
-from tests.cpu.sme2_cases import always_on_the_unit
 from tests.cpu.sweep.families import FAMILIES
 from tests.cpu.sweep.running import run_here
+from tests.cpu.sweep.thresholds import as_if_large
 from tests.support.fuzzing import fuzz, raise_cause
 from ulna.backends.contract import CompileFault
-from ulna.backends.cpu import backend, plan
 from ulna.jit.targets import TARGETS
 from ulna.native.host import runnable_targets
-
-_FOR_SMALL_MODELS = [
-    (plan, "MIN_TASK_NANOSECONDS", 0.01),
-    (plan, "MIN_THREADED_NANOSECONDS", 0),
-    (backend, "_LARGE_WEIGHT_BYTES", 0),
-]
-"""Thresholds that only large models pass, and values that let small ones take the same paths."""
 
 
 def attempt(targets, guard_pages, seed):
     dice = Dice(seed, "float32")
     make, target = dice.pick(*FAMILIES), dice.pick(*targets)
     trial, tally = make(dice), Counter(["graphs", f"graphs for {target}", f"family {make.__name__}"])
-    with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(CompileFault, "__init__", raise_cause))
-        for threshold in _FOR_SMALL_MODELS:
-            if dice.between(0, 2):
-                patches.enter_context(mock.patch.object(*threshold))
-        if dice.between(0, 2):
-            patches.enter_context(always_on_the_unit())
+    with mock.patch.object(CompileFault, "__init__", raise_cause), as_if_large(dice):
         if not dice.between(0, 9) and not guard_pages:
             from tests.cpu.sweep import shipping  # which needs LiteRT and pytest, and the emulated Python has neither
 

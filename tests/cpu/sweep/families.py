@@ -8,7 +8,7 @@ import numpy as np
 
 import ulna
 from tests.cpu.cases import CHANNELS, GENERATORS, Case, Dice
-from tests.cpu.sweep.growers import PLAIN_TYPES, Layers, Plain
+from tests.cpu.sweep.growers import PLAIN_TYPES, Chains, Layers, Plain
 from tests.cpu.sweep.trial import LENGTH, MOST_CASES, Trial, declared, edge, random_arrays, sized, symbolic
 from tests.support.graphs import graph_of, tensor
 from ulna import ModelError
@@ -87,15 +87,23 @@ def _grown(dice, grower, types, sizes):
     return build
 
 
+def _on_images(dice, grower, height, width, channels):
+    dice = Dice(dice.rng, dice.pick(*LAYER_STYLES))
+    shape, sizes = _some_free(dice, batch=dice.pick(1, 1, 2), height=height, width=width)
+    types = [declared((*shape, channels), dice.tensor(())) for _ in range(2)]
+    build = _grown(dice, grower(dice), types, sizes[0])
+    return Trial(build, [FLAG, *types], sizes, is_close, has_portable_bits=dice.quantized)
+
+
 @family(8)
 def layers(dice):
-    dice = Dice(dice.rng, dice.pick(*LAYER_STYLES))
     height, width = (dice.pick(1, 2, 5, 8, 9, 14, 14, 23, 23, 47) for _ in "hw")
-    shape, sizes = _some_free(dice, batch=dice.pick(1, 1, 2), height=height, width=width)
-    channels = dice.pick(1, 3, 4, 8, 12, 16, 33, 64)
-    types = [declared((*shape, channels), dice.tensor(())) for _ in range(2)]
-    build = _grown(dice, Layers(dice), types, sizes[0])
-    return Trial(build, [FLAG, *types], sizes, is_close, has_portable_bits=dice.quantized)
+    return _on_images(dice, Layers, height, width, dice.pick(1, 3, 4, 8, 12, 16, 33, 64))
+
+
+@family(6)
+def chains(dice):
+    return _on_images(dice, Chains, dice.between(24, 70), dice.between(4, 18), dice.pick(1, 3, 3, 4, 8, 16, 24))
 
 
 def _whole_numbers(types, rng):

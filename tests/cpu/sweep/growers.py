@@ -59,7 +59,9 @@ def _in_turn(count, period):
 def _weights(seed, style, shape, axis):
     """Layers of one shape share them."""
     dice = Dice([seed, *shape], style)
-    return dice.weights(shape, axis, dice.tensor(()), max(math.prod(shape) // shape[axis], 1))
+    weights, bias = dice.weights(shape, axis, dice.tensor(()), max(math.prod(shape) // shape[axis], 1))
+    is_pruned = not dice.quantized and not dice.between(0, 2)
+    return constant(weights.data * (dice.rng.random(shape) < 0.15)) if is_pruned else weights, bias
 
 
 class Grower:
@@ -168,6 +170,8 @@ class Grower:
 class Layers(Grower):
     """What a float or quantized network is made of."""
 
+    only_layers = False
+
     def steps(self, dice, b, x, other):
         if x.storage.real_dtype != np.float32 or not x.rank:
             return self.views(dice, b, x, other)
@@ -194,37 +198,67 @@ class Layers(Grower):
             )
 
         def filtered(op, outputs, depth):
-            return weighted(op, (outputs, *window.size, depth), 0)
+            return weighted(op, (outputs, *op.window.size, depth), 0)
 
         def small(shape):
             kind = dice.tensor(map(fixed, shape), 0.25)
             return constant(random_array(kind, dice.rng), quantization=kind.quantization)
 
-        resized = (x.shape[0], *(dice.pick(2 * n, n + 1) for n in x.shape[1:-1]), channels)
+        def with_residual(extra):
+            widened = b.pad(x, [*[(0, 0)] * (x.rank - 1), (0, extra)], fill=dice.pick(0, 0, 1))
+            return b.add(filtered(Conv(centred(size)), channels + extra, channels), widened)
+
+        def centred(size):
+            return Window((size,) * rank, (1,) * rank, (1,) * rank, ((size // 2,) * 2,) * rank)
+
+        def depth_to_space():
+            require(x.rank == 4, "it is no image")
+            batch, height, width, _ = x.shape
+            blocks = b.transpose(b.reshape(x, (batch, height, width, 2, 2, fixed(channels) // 4)), (0, 1, 3, 2, 4, 5))
+            return b.reshape(blocks, (batch, 2 * height, 2 * width, channels // 4))
+
+        halves = Window((2,) * rank, (2,) * rank, (1,) * rank, ((0, 0),) * rank)
+        resized = (x.shape[0], *(dice.pick(2 * n, 2 * n, n + 1) for n in x.shape[1:-1]), channels)
         layers = [
             *[lambda: filtered(Conv(window), outputs, channels)] * 5,
             *[lambda: filtered(Conv(window, fixed(channels)), channels * dice.pick(1, 1, 1, 2), 1)] * 3,
             lambda: filtered(Conv(window, 2), 12, max(fixed(channels) // 2, 1)),
-            lambda: filtered(TransposedConv(window), outputs, channels),
+            lambda: filtered(TransposedConv(dice.pick(window, halves)), outputs, channels),
             lambda: weighted(MatMul(), (channels, outputs), 1),
             lambda: b.div(b.matmul(x, b.move_axis(other, -1, -2)), channels + 1),
-            lambda: b.apply(Pool("mean", window), x),
-            lambda: b.apply(Pool("max", usual), x),
-            lambda: b.apply(Resize(resized, dice.pick("linear", "floor"), "half_pixel"), x),
+            lambda: b.apply(Pool("mean", dice.pick(window, halves)), x),
+            lambda: b.apply(Pool("max", dice.pick(usual, halves, centred(dice.pick(5, 9)))), x),
+            lambda: b.apply(Resize(resized, dice.pick("linear", "floor"), dice.pick("half_pixel", "asymmetric")), x),
             *[lambda: b.map(dice.pick("add", "add", "sub", "mul", "max"), x, other)] * 3,
             lambda: b.map(dice.pick("add", "mul", "prelu"), x, small(dice.pick((), (channels,), x.shape[1:]))),
             lambda: b.map(dice.pick("sigmoid", "tanh", "hard_swish", "abs"), x),
             lambda: b.mul(x, stored(b.reduce("mean", x, range(1, x.rank - 1)))) if x.type.size else x,
             lambda: b.apply(dice.pick(Softmax(axis), Standardize((axis,), 0.5)), x),
+            lambda: b.map("pow", b.add(b.map("abs", x), 0.5), dice.pick(-0.75, 0.3, 1.5)),
+            lambda: with_residual(dice.pick(1, 4, 16)),
+            depth_to_space,
         ]
+        activated = [lambda layer=layer: stored(b.clamp(layer(), dice.pick(0, -np.inf))) for layer in layers]
+        if self.only_layers:
+            return [*activated, lambda: b.concat([x, b.convert(other, x.storage)], -1)]
         return [
-            *(lambda layer=layer: stored(b.clamp(layer(), dice.pick(0, -np.inf))) for layer in layers),
+            *activated,
             *self.views(dice, b, x, other),
             lambda: b.convert(b.clamp(x, 0, 2), x.storage),
             lambda: b.pad(x, [(0, 0), *[(1, dice.between(0, 1))] * rank, (0, 0)], fill=dice.pick(0, 0, 1)),
             lambda: b.cast(x, np.float32),
             dice.pick(*self.control(dice, b, x)),
         ]
+
+
+class Chains(Layers):
+    """With no views or control flow between the layers, so that they can run in bands of rows."""
+
+    only_layers = True
+
+    def __init__(self, dice):
+        super().__init__(dice)
+        self.liking = dice.rng.random(64)
 
 
 class Plain(Grower):

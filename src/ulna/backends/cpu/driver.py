@@ -13,7 +13,6 @@ from ulna.backends.cpu.matmul.choice import special_mac
 from ulna.backends.cpu.operators.expansion import expand
 from ulna.backends.cpu.operators.op_table import kernel_for, takes_epilogue
 from ulna.backends.cpu.passes import batches
-from ulna.backends.cpu.passes.grouped_queries import group_queries
 from ulna.backends.cpu.passes.int8_products import quantize_products
 from ulna.backends.cpu.passes.lookups import tabulate
 from ulna.backends.cpu.passes.pruning import prune
@@ -30,7 +29,6 @@ from ulna.passes.rewrite import Pass, run_passes
 def _passes(lowering: Lowering) -> dict[str, Pass]:
     return {
         **({"quantize products": quantize_products} if lowering.options.precision == "int8" else {}),
-        "group queries": group_queries,
         "block scores": partial(block_scores, lowering.options.threads),
         "row bands": partial(run_in_bands, lowering),
         "tabulate": tabulate,
