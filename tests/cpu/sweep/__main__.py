@@ -20,9 +20,9 @@ from ulna.jit.targets import TARGETS
 from ulna.native.host import runnable_targets
 
 
-def attempt(targets, guard_pages, seed):
+def attempt(families, targets, guard_pages, seed):
     dice = Dice(seed, "float32")
-    make, target = dice.pick(*FAMILIES), dice.pick(*targets)
+    make, target = dice.pick(*families), dice.pick(*targets)
     trial, tally = make(dice), Counter(["graphs", f"graphs for {target}", f"family {make.__name__}"])
     with mock.patch.object(CompileFault, "__init__", raise_cause), as_if_large(dice):
         if not dice.between(0, 9) and not guard_pages:
@@ -41,13 +41,14 @@ def attempt(targets, guard_pages, seed):
 @click.argument("first", type=int)
 @click.argument("count", type=int)
 @click.option("--target", "targets", multiple=True, type=click.Choice(list(TARGETS)), help="By default, all in turn.")
+@click.option("--family", type=click.Choice(sorted({make.__name__ for make in FAMILIES})), help="Only this kind.")
 @click.option("--guard-pages", is_flag=True, help="Run every graph between guard pages, and not only a third.")
 @click.option(
     "--emulate",
     type=click.Choice([*emulated.CPUS, emulated.SME2_CPU]),
     help="Run in an AArch64 Python under qemu, on this CPU's own target and between guard pages.",
 )
-def main(first, count, targets, guard_pages, emulate):
+def main(first, count, targets, family, guard_pages, emulate):
     """Try COUNT random graphs from seed FIRST on. Print each fault with its seed, and then a tally.
 
     A graph for a target that this CPU can't run is compiled for it, and runs on one that it can.
@@ -55,11 +56,12 @@ def main(first, count, targets, guard_pages, emulate):
     if emulate:
         target = emulated.CPUS.get(emulate, "sme2")
         arguments = ["-m", __package__, str(first), str(count), "--target", target, "--guard-pages"]
+        arguments += ["--family", family] if family else []
         # Under qemu, OpenBLAS's kernels for the matrix unit put NaNs into the reference's products.
         sys.exit(subprocess.call(**emulated.invocation(emulate, arguments, OPENBLAS_CORETYPE="ARMV8")))
-    sys.exit(
-        fuzz(partial(attempt, targets or list(TARGETS), guard_pages), first, count, memory_bytes=2**34, cpu_seconds=100)
-    )
+    families = [make for make in FAMILIES if family in (None, make.__name__)]
+    one_seed = partial(attempt, families, targets or list(TARGETS), guard_pages)
+    sys.exit(fuzz(one_seed, first, count, memory_bytes=2**34, cpu_seconds=100))
 
 
 if __name__ == "__main__":

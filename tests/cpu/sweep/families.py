@@ -12,9 +12,9 @@ from tests.cpu.sweep.growers import PLAIN_TYPES, Chains, Layers, Plain
 from tests.cpu.sweep.trial import LENGTH, MOST_CASES, Trial, declared, edge, random_arrays, sized, symbolic
 from tests.support.graphs import graph_of, tensor
 from ulna import ModelError
-from ulna.formats.onnx.operators.transformers import group_query_attention
+from ulna.formats.onnx.operators.grouped_attention import group_query_attention
 from ulna.ir import is_float
-from ulna.ops import constant
+from ulna.ops import MatMul, constant
 from ulna.ops.blocks import BlockMatrix
 from ulna.ops.compose.attention import Mask, attention, repeat_heads, rotary
 
@@ -55,7 +55,6 @@ def is_close(case, outputs):
 
 
 def is_close_or_nan(case, outputs):
-    """A query that sees no key gives NaN."""
     for got, want in zip(outputs, case.expected, strict=True):
         np.testing.assert_allclose(got, want, 0, 2e-5, strict=True)
 
@@ -81,7 +80,7 @@ def _grown(dice, grower, types, sizes):
     def build(b, flag, *values):
         grower.flag = flag
         values, unread = grower.grow(b, values, count)
-        return [values[place] for place in (*(unread or [0]), *(len(values) * extra).astype(int))]
+        return [grower.output(b, values[place]) for place in (*(unread or [0]), *(len(values) * extra).astype(int))]
 
     graph_of(build, FLAG, *symbolic(types, sizes))
     return build
@@ -164,6 +163,24 @@ def narrow(dice):
     return freed(
         dice, ulna.load(narrow_network(dice.between(0, 2**31)), backends=["CpuRef"]).graph.imported, check=is_close
     )
+
+
+def _with_a_few_infinities(types, rng):
+    x, *others = random_arrays(types, rng)
+    x.flat[rng.integers(x.size, size=2)] = np.inf, np.nan
+    return [x, *others]
+
+
+@family(2)
+def pruned(dice):
+    """Weights that are mostly zeros, which must not hide an infinity. Their kernel takes only fixed shapes."""
+    depth, columns = dice.pick(*CHANNELS[3:], 300, 1100), dice.pick(*CHANNELS[3:], 257, 700)
+    x = dice.tensor((dice.pick(1, 1, 3), dice.between(1, 150), depth))
+    weights, bias = dice.weights((depth, columns), 1, x, depth)
+    weights = constant(weights.data * (dice.rng.random(weights.shape) < dice.pick(0.01, 0.1, 0.3, 0.5)))
+    if dice.between(0, 2):
+        return freed(dice, dice.layer(MatMul(), x, weights, bias)).fixed()
+    return Trial(lambda b, x: [b.matmul(x, weights, bias)], [x], [{}], is_close_or_nan, _with_a_few_infinities)
 
 
 def _block_matrix(dice, columns, depth):

@@ -86,6 +86,9 @@ class Grower:
         read = {place for step in self._chosen[seed] for place in (step.first, step.second)}
         return values, [place for place in range(given, len(values)) if place not in read]
 
+    def output(self, b, value):
+        return value
+
     def _steps_for(self, b, values, step):
         return self.steps(Dice(step.seed, self.style), b, values[step.first], values[step.second])
 
@@ -175,8 +178,9 @@ class Layers(Grower):
     def steps(self, dice, b, x, other):
         if x.storage.real_dtype != np.float32 or not x.rank:
             return self.views(dice, b, x, other)
-        if dice.quantized and (not x.quantization or x.quantization.axis is not None) and not dice.between(0, 1):
-            return [lambda: b.convert(x, dice.storage())]
+        storage = dice.storage()
+        if dice.between(0, 1) and (not x.quantization or x.storage.is_per_axis):
+            x = b.convert(x, storage)
         axis, rank, channels = dice.between(0, x.rank - 1), max(x.rank - 2, 1), x.shape[-1]
         size, stride = dice.pick(1, 1, 3, 3, 5), dice.pick(1, 1, 1, 2)
         usual = Window((size,) * rank, (stride,) * rank, (1,) * rank, (dice.pick((size // 2,) * 2, (0, 0)),) * rank)
@@ -259,6 +263,11 @@ class Chains(Layers):
     def __init__(self, dice):
         super().__init__(dice)
         self.liking = dice.rng.random(64)
+        self.liking[:9] *= 3  # the convolutions
+
+    def output(self, b, value):
+        """A chain that ends in an output seldom gains from bands."""
+        return b.move_axis(value, 1, 2)
 
 
 class Plain(Grower):

@@ -84,7 +84,7 @@ def _assert_refused(model, inputs):
     """An index that picks an empty slice is never used, and so need not be checked."""
     with suppress(ulna.InputError, ulna.RunError):
         model.run(*inputs)
-        assert not all(x.size for x in inputs), (f"inputs of shapes {[x.shape for x in inputs]} should be refused")
+        assert not all(x.size for x in inputs), f"inputs of shapes {[x.shape for x in inputs]} should be refused"
 
 
 def run_here(trial, dice, target, is_guarded, foreign=None):
