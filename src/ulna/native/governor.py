@@ -20,6 +20,10 @@ _THREADED_TRIALS, _LONE_TRIALS = 12, 3
 _TRIALS = _THREADED_TRIALS + _LONE_TRIALS
 _LEAST_WAIT, _MOST_WAIT = 16, 512
 """Runs between trials. Threads often lose only for a moment, so after a loss the wait starts short and doubles."""
+_BRIEF_WAIT_NANOSECONDS = 15_000_000
+"""A wait whose runs take less than this doubles further, since waking the workers costs as much as many of them."""
+_LEAST_RUN_NANOSECONDS = 2_000
+"""A coarse clock may not tick during a run."""
 _EXECUTOR, _TABLE, _WAIT, _RUNS, _BEST_THREADED, _BEST_ALONE = (WORD * field for field in range(6))
 
 
@@ -47,12 +51,16 @@ class GovernedExecutor:
         governor, kernels, bases, cursor, parallel_for, pool = function.pointers(6)
         budget = function.parameter(I64)
         turn, wait = (governor + _RUNS).load(I64), (governor + _WAIT).load(I64)
-        threads_won = (governor + _BEST_THREADED).load(I64) < (governor + _BEST_ALONE).load(I64)
+        best_alone = (governor + _BEST_ALONE).load(I64)
+        threads_won = (governor + _BEST_THREADED).load(I64) < best_alone
         is_trial = turn < _TRIALS
         (governor + _RUNS).store(turn + 1)
         with function.when(turn >= threads_won.select(wait.constant(_MOST_WAIT), wait) + _TRIALS):
             (governor + _RUNS).store(turn.constant(0))
-            (governor + _WAIT).store(threads_won.select(wait.constant(_LEAST_WAIT), (wait * 2).at_most(_MOST_WAIT)))
+            waiting = wait * best_alone.at_least(_LEAST_RUN_NANOSECONDS)
+            may_grow = (wait < _MOST_WAIT) | (waiting < _BRIEF_WAIT_NANOSECONDS)
+            after_loss = may_grow.select(wait * 2, wait)
+            (governor + _WAIT).store(threads_won.select(wait.constant(_LEAST_WAIT), after_loss))
         threaded = is_trial.select(turn < _THREADED_TRIALS, threads_won)
 
         chosen = function.variable(function.null)
