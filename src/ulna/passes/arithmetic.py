@@ -87,8 +87,8 @@ def merge_clamps(r: Rewriter, node: Node, op: Clamp) -> Value | None:
         return None
     if not plain_float32(between) and between.storage != node.output.storage:
         return None
-    low, high = (min(max(bound, op.low), op.high) for bound in (first[0].low, first[0].high))
-    return r.apply(Clamp(low, high), *first[1], storage=node.output.storage)
+    low, high = (min(max(bound, op.low), op.high) for bound in (first.op.low, first.op.high))
+    return r.apply(Clamp(low, high), *first.operands, storage=node.output.storage)
 
 
 @rule(Clamp)
@@ -108,7 +108,7 @@ def drop_idle_clamp(r: Rewriter, node: Node, op: Clamp) -> Value | None:
 @rule(Pointwise)
 def drop_broadcast(r: Rewriter, node: Node, op: Pointwise) -> Value | None:
     """Pointwise ops broadcast by themselves."""
-    operands = tuple([found[1] if (found := moved_by(x, Broadcast)) else x for x in node.inputs])
+    operands = tuple([found.source if (found := moved_by(x, Broadcast)) else x for x in node.inputs])
     if operands == node.inputs or not node.output.type.size or per_axis(node.output):
         return None
     return r.broadcast(r.apply(op, *operands, storage=node.output.storage), node.output.shape)
