@@ -1,7 +1,6 @@
 """Recognising the ops that exporters spell out in primitives."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from operator import is_not
 from typing import NamedTuple
@@ -53,14 +52,14 @@ def _variance_of(value: Value) -> _Variance | None:
     return None
 
 
-def _over_square_roots(node: Node, op: Map) -> Iterator[tuple[Value, Value, Value]]:
+def _over_square_roots(node: Node, op: Map) -> list[tuple[Value, Value, Value]]:
     """Each reading of `node` as `x / sqrt(square)` or `x * rsqrt(square)`: `x`, the root and the square."""
     if op.function == "div":
         x, root = node.inputs
-        yield from ((x, root, square) for square in operands_of(root, "sqrt"))
-    elif op.function == "mul":
-        for x, root in either_way(node.inputs):
-            yield from ((x, root, square) for square in operands_of(root, "rsqrt"))
+        return [(x, root, square) for square in operands_of(root, "sqrt")]
+    if op.function == "mul":
+        return [(x, root, square) for x, root in either_way(node.inputs) for square in operands_of(root, "rsqrt")]
+    return []
 
 
 @rule(Map, absorbs=True)
