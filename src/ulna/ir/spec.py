@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ulna.errors import InputError
 from ulna.ir.graph import Value
-from ulna.ir.types import UNKNOWN, Array, DType, Quantization, Shape, Storage
+from ulna.ir.types import UNKNOWN, Array, DType, Quantization, Storage
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,6 @@ def shape_text(shape: Sequence[int | str | None]) -> str:
     return f"[{', '.join('?' if n is None else str(n) for n in shape)}]"
 
 
-def fits(shape: Shape, pattern: Sequence[int | None]) -> bool:
+def fits(shape: Sequence[int | None], pattern: Sequence[int | None]) -> bool:
     """Whether `shape` is one of those that `pattern` allows."""
     return len(shape) == len(pattern) and all(want in (None, n) for n, want in zip(shape, pattern, strict=True))

@@ -12,16 +12,17 @@ from functools import cached_property
 
 from ulna.backends.contract import CompileFault, own_faults
 from ulna.errors import InputError, ModelError, OptionError, UnsupportedError
-from ulna.extents import Symbols, example
+from ulna.extents import Symbols
 from ulna.frontend import ImportedGraph, Key
 from ulna.frontend.driving import Tensors
-from ulna.ir import UNKNOWN, Array, Graph, Shape, TensorSpec, TensorType, Value, fits, shape_text
+from ulna.ir import UNKNOWN, Array, Graph, Shape, TensorSpec, TensorType, Value, shape_text
 from ulna.ops import constant
 from ulna.passes import simplify
 from ulna.runtime import ports, shape_faults
 from ulna.runtime.arguments import check_shape
 from ulna.runtime.engine import Engine, without_cycle_collection
 from ulna.runtime.free_extents import FreeExtents
+from ulna.runtime.output_specs import OutputSpecs
 from ulna.runtime.partition import Partition
 from ulna.runtime.plan import Plan, PlanCache, Stage
 from ulna.runtime.result import result_type
@@ -57,7 +58,6 @@ class Planner:
         self.watched = tuple(watched)
         self._shapes, self._kept = shapes, kept
         self._variants: dict[Hashable, Planner] = {}
-        self.result_type = result_type((*(port.spec.name for port in imported_graph.outputs), *kept.values()))
         self.latest: tuple[Stage, ...] = ()
         """The stages of the default plan or, without one, of the last run."""
         self.has_default = False
@@ -79,13 +79,9 @@ class Planner:
             all(old in (None, new) for old, new in zip(port.spec.shape, spec.shape, strict=False))
             for port, spec in zip(imported_graph.inputs, self.inputs, strict=True)
         )
-        self._outputs = None if kept else tuple(self._loosened(port.spec) for port in imported_graph.outputs)
-
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        if self._outputs is None:
-            raise OptionError("the types of kept tensors are not known yet; run the model, or load it with shapes=")
-        return self._outputs
+        declared = [port.spec for port in imported_graph.outputs]
+        self.outputs = OutputSpecs(declared, list(kept.values()), self._as_declared)
+        self.result_type = result_type(self.outputs.names)
 
     @cached_property
     def _may_grow(self) -> bool:
@@ -301,7 +297,7 @@ class Planner:
             partition = Partition(graph, symbols, engine, self._appending(trace, graph, symbols) if is_last else None)
         plan = Plan(trace, symbols, partition, depth)
         if is_last:
-            self._describe_outputs(trace.graph.outputs, fixed=not depth and not self._free)
+            self.outputs.learn(trace.graph.outputs, serves_every_run=not depth and not self._free)
         symbols.seal()
         if os.environ.get("ULNA_DEBUG"):
             print(f"== guards\n{symbols}", file=sys.stderr)
@@ -324,26 +320,6 @@ class Planner:
             return None
         count = len(self.feedback) + len(self.imported_graph.state)
         return appending.find(graph, [places.get(len(self.inputs) + part) for part in range(count)], capacity)
-
-    def _describe_outputs(self, values: Sequence[Value], fixed: bool) -> None:
-        """A plan knows better than the file, which may store no shape, or a stale one."""
-        declared = [self._loosened(port.spec) for port in self.imported_graph.outputs]
-        specs = []
-        for index, (name, value) in enumerate(zip(self.result_type.names, values, strict=False)):
-            spec = TensorSpec.of(name, Value(example(value.type)))
-            if not fixed:
-                trusted = (
-                    index < len(declared)
-                    and declared[index].has_rank
-                    and fits(example(value.shape), declared[index].shape)
-                )
-                free = replace(spec, shape=(None,) * value.rank)
-                spec = replace(declared[index], dtype=spec.dtype, has_type=True) if trusted else free
-            specs.append(spec)
-        self._outputs = tuple(specs)
-
-    def _loosened(self, spec: TensorSpec) -> TensorSpec:
-        return spec if self._as_declared else replace(spec, shape=(None,) * len(spec.shape))
 
 
 @contextmanager

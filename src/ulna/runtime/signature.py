@@ -67,7 +67,7 @@ class Signature:
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._described.outputs
+        return self._described.outputs.known
 
     @property
     def graph(self) -> ModelGraph:
@@ -185,7 +185,7 @@ class Signature:
         return fits and arguments.usable_in_place(out, inputs)
 
     def _buffers(self, out: Any) -> list[Array] | None:
-        return None if out is None else arguments.output_arrays(out, self._planner.outputs)
+        return None if out is None else arguments.output_arrays(out, self._planner.outputs.known)
 
     def _check_open(self) -> None:
         if self._workspace.closed:
