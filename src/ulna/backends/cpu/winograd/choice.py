@@ -146,9 +146,8 @@ def _in_bands(plan: AccumulationPlan, axes: Axes, tiling: Tiling, shares: int) -
 
 def _with_streaming(cycles: float, weight_bytes: int) -> float:
     """Arithmetic and the reading of uncached weights overlap, but not perfectly."""
-    if weight_bytes <= _CACHED_WEIGHT_BYTES:
-        return cycles
-    return math.cbrt(cycles**3 + (weight_bytes / _STREAMED_BYTES_PER_CYCLE) ** 3)
+    reading = max(weight_bytes - _CACHED_WEIGHT_BYTES, 0) / _STREAMED_BYTES_PER_CYCLE
+    return math.cbrt(cycles**3 + reading**3)
 
 
 def _cycles(lowering: Lowering, plan: AccumulationPlan, axes: Axes, tiling: Tiling) -> float:
