@@ -1,8 +1,9 @@
 """Choosing a layer's block, tile and schedule: what fits the registers, and of that what takes fewest instructions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from ulna.backends.cpu.depthwise.block import Block
@@ -16,8 +17,8 @@ from ulna.memory import ALIGNMENT
 _HEIGHTS = (1, 2, 3, 4, 7)
 _MAX_PIXELS, _MAX_SUMS, _MAX_PRODUCTS = 14, 64, 700
 """Of a tile, with the last two counted in registers. Larger tiles gain little, and take longer to compile."""
-_TYPICAL_ROWS, _TYPICAL_COLUMNS = 58, 56 * 15
-"""What stand for free extents. No tile taller than two rows divides the first, and most widths divide the second."""
+_TYPICAL_ROWS, _TYPICAL_COLUMNS = 56, 56 * 15
+"""What stand for free extents. Most tiles divide them."""
 _FREE_PIXELS = (1, 2, 4, 7, 10)
 """The tiles for a free width, beside the longest. Each is a kernel to compile."""
 
@@ -88,7 +89,11 @@ def _streaming(layer: Layer, height: int) -> _Fit | None:
     pixels = ((target.registers - 3) // (open_rows * parts)) - columns
     if parts == 1 and pixels * height >= half:
         return _Fit(Schedule(slides=False, together=None), lanes, pixels)
-    return _Fit(Schedule(slides=False, together=(half - 4) // parts), lanes, half // parts) if height == 1 else None
+    if height > 1:
+        return None
+    if mac.depth == 2 and target.registers == 16 and columns <= 3:  # a tight fit, but faster than loading them again
+        return _Fit(Schedule(slides=False, together=None), lanes, 5)
+    return _Fit(Schedule(slides=False, together=(half - 4) // parts), lanes, half // parts)
 
 
 @lru_cache(maxsize=256)
@@ -99,7 +104,7 @@ def _fits(layer: Layer) -> dict[int, _Fit]:
     return {height: fit for height, fit in fits.items() if fit}
 
 
-def _blocks(layer: Layer, lanes: int, columns: int) -> Iterator[tuple[int, Block]]:
+def _blocks(layer: Layer, lanes: int, columns: int, has_strips: bool) -> Iterator[tuple[int, Block]]:
     """Each way to fill `lanes`, with its number of fused pixels."""
     mac, channels, stride = layer.mac, layer.channels, layer.strides[1]
     most_fused = 1
@@ -111,7 +116,7 @@ def _blocks(layer: Layer, lanes: int, columns: int) -> Iterator[tuple[int, Block
         valid = min(fused * channels, lanes)
         spacing = (channels, channels * stride) if fused > 1 and stride > 1 else None
         yield fused, Block(mac, max(1 << (valid - 1).bit_length(), narrowest), valid, spacing=spacing)
-    if mac.depth > 1 and lanes > narrowest and channels >= lanes // 2 and columns > 1:
+    if has_strips and mac.depth > 1 and lanes > narrowest and channels >= lanes // 2 and columns > 1:
         yield 1, Block(mac, lanes, lanes // 2, strips=2)
 
 
@@ -137,57 +142,58 @@ def tile_rows(rows: int, height: int, dilation: int) -> int:
     return sum(-(-len(range(phase, rows, dilation)) // height) for phase in range(dilation))
 
 
-def _candidates(layer: Layer, rows: int, columns: int) -> Iterator[tuple[float, Choice]]:
+@lru_cache(maxsize=1024)
+def _best_length(extent: int, lengths: Sequence[int]) -> int:
+    """The length of the tiles that cover `extent` soonest. Starting a tile costs about half as much as a pixel."""
+    return min(lengths, key=lambda length: -(-extent // length) * (2 * length + 1))
+
+
+def _candidates(
+    layer: Layer, rows: int, columns: int, tallest: int, has_strips: bool
+) -> Iterator[tuple[float, Choice]]:
     """Each with its instructions for an image."""
-    target, groups = layer.target, len(filters(layer.tile(1, 1)))
+    groups = len(filters(layer.tile(1, 1)))
     for height, fit in _fits(layer._replace(channels=0, is_dense=False)).items():
-        if height > max(rows // layer.dilations[0], 1):
+        if height > max(min(rows // layer.dilations[0], tallest), 1):
             continue
         down = tile_rows(rows, height, layer.dilations[0])
-        for fused, block in _blocks(layer, fit.lanes, columns):
-            outputs = min(_MAX_SUMS, _MAX_PRODUCTS // groups) // block.parts(target)
-            pixel_columns = fused * block.strips
-            most = max(min(fit.pixels, _MAX_PIXELS, outputs // height, columns // pixel_columns), 1)
-            across = -(-columns // (most * pixel_columns))
-            pixels = min(-(-columns // (across * pixel_columns)), most)
+        for fused, block in _blocks(layer, fit.lanes, columns, has_strips):
+            outputs = min(_MAX_SUMS, _MAX_PRODUCTS // groups) // block.parts(layer.target)
+            span = fused * block.strips
+            longest = max(min(fit.pixels, _MAX_PIXELS, outputs // height, columns // span), 1)
+            pixels = _best_length(-(-columns // span), range(1, longest + 1))
             choice = Choice(layer.tile(height, pixels, fused), block, fit.schedule, fused)
-            blocks = -(-fused * layer.channels // block.valid)
-            yield down * across * blocks * _tile_instructions(layer, choice, groups), choice
+            count = down * -(-columns // choice.columns) * -(-fused * layer.channels // block.valid)
+            yield count * _tile_instructions(layer, choice, groups), choice
 
 
 @lru_cache(maxsize=256)
-def _best(layer: Layer, rows: int, columns: int, tallest: int, strips: int) -> tuple[float, Choice]:
-    """With its instructions for each pixel of the output."""
-    allowed = [
-        c for c in _candidates(layer, rows, columns) if c[1].tile.height <= tallest and c[1].block.strips <= strips
-    ]
-    instructions, choice = min(allowed, key=lambda candidate: candidate[0])
-    return instructions / (rows * columns), choice
+def _best(layer: Layer, rows: int, columns: int, tallest: int, has_strips: bool) -> tuple[Choice, float]:
+    instructions, choice = min(_candidates(layer, rows, columns, tallest, has_strips), key=itemgetter(0))
+    return choice, instructions / (rows * columns)
 
 
-def _pixels_for(columns: int, fused: int, longest: int) -> int:
-    """The tile for a free width. Starting a tile costs about as much as a pixel."""
-    lengths = [n for n in (*_FREE_PIXELS, longest) if n <= min(longest, columns // fused)]
-    return min(lengths, key=lambda n: -(-columns // (fused * n)) * (n + 1))
-
-
-def choose(layer: Layer, rows: int, columns: int) -> tuple[float, Choice]:
-    """The choice for typical sizes where extents are free, and its instructions for each pixel of the output."""
-    tallest = max(_HEIGHTS) if not is_free(rows) else 2 if layer.dilations[0] == 1 else 1
-    typical_rows = _TYPICAL_ROWS if is_free(rows) else int(rows)
+def choose(layer: Layer, rows: int, columns: int) -> tuple[Choice, float]:
+    """The choice, with its instructions for each pixel of the output. Typical sizes stand for free extents."""
+    tallest = max(_HEIGHTS)
+    if is_free(rows):
+        rows, tallest = _TYPICAL_ROWS, 2 if layer.dilations[0] == 1 else 1
     if not is_free(columns):
-        return _best(layer, typical_rows, int(columns), tallest, 2)
-    best = _best(layer, typical_rows, _TYPICAL_COLUMNS, tallest, 1)
-    if columns < best[1].fused:
-        return _best(layer._replace(is_dense=False), typical_rows, _TYPICAL_COLUMNS, tallest, 1)
-    return best
+        return _best(layer, int(rows), int(columns), tallest, has_strips=True)
+    choice, instructions = _best(layer, int(rows), _TYPICAL_COLUMNS, tallest, has_strips=False)
+    if columns < choice.fused:
+        return _best(layer._replace(is_dense=False), int(rows), _TYPICAL_COLUMNS, tallest, has_strips=False)
+    return choice, instructions
+
+
+def _free_pixels(columns: int, fused: int, longest: int) -> int:
+    lengths = tuple(n for n in (*_FREE_PIXELS, longest) if n <= min(longest, columns // fused))
+    return _best_length(-(-columns // fused), lengths)
 
 
 def fitted(choice: Choice, rows: int, columns: int) -> Choice:
-    """With a tile that follows the shape, where extents are free. It needs no filter that the choice doesn't."""
-    tile = choice.tile
+    """With a tile that follows the shape where extents are free. Being no larger, it needs no other filters."""
+    pixels = choice.tile.pixels
     if is_free(columns):
-        tile = tile._replace(
-            pixels=deferred_int(_pixels_for, columns, choice.fused, tile.pixels, within=(1, tile.pixels))
-        )
-    return choice._replace(tile=tile._replace(height=minimum(rows, tile.height)))
+        pixels = deferred_int(_free_pixels, columns, choice.fused, pixels, within=(1, pixels))
+    return choice._replace(tile=choice.tile._replace(height=minimum(rows, choice.tile.height), pixels=pixels))

@@ -134,7 +134,7 @@ def add_depthwise(lowering: Lowering, plan: AccumulationPlan, window: Window, x:
     is_dense &= all(operand.kind != "uniform" for operand in results.epilogue.operands)
     layer = Layer(target, mac, size, strides, dilations, channels, is_dense)
     has_fixed_pixels = not any(is_free(view.strides[2]) for view in tensors)  # the code has that distance too
-    instructions, choice = choose(layer, rows, columns if has_fixed_pixels else 1)
+    choice, instructions = choose(layer, rows, columns if has_fixed_pixels else 1)
     arrangements, cached_tiles = filters(choice.tile), _cached_tiles(layer, choice, x.byte_strides[2])
     tile, block, schedule, fused = choice = fitted(choice, rows, columns if has_fixed_pixels else 1)
 
