@@ -11,7 +11,7 @@ import numpy as np
 
 from ulna.codegen.expression import Encoding
 from ulna.errors import UnsupportedError
-from ulna.extents import is_free, length, span, surely_equal, surely_same
+from ulna.extents import is_free, length, minimum, span, surely_equal, surely_same
 from ulna.ir import Array, DType, Shape
 from ulna.memory import ALIGNMENT
 from ulna.ops import Pads
@@ -81,7 +81,7 @@ class View:
     strides: Shape
     offset: int = 0
     halo: Pads | None = None
-    """The padding that surrounds this view in an otherwise dense buffer of its own."""
+    """The padding that surrounds this view in a buffer of its own, and fills the rest of it."""
 
     @classmethod
     def dense(cls, shape: Shape, encoding: Encoding, buffer: Buffer | None = None) -> View:
@@ -100,7 +100,17 @@ class View:
 
     @classmethod
     def with_halo(cls, shape: Shape, encoding: Encoding, halo: Pads) -> View:
-        whole = cls.dense(tuple(n + sum(pads) for n, pads in zip(shape, halo, strict=True)), encoding)
+        """An image's rows share their padding: what lies after one row also lies before the next."""
+        padded = [n + sum(pads) for n, pads in zip(shape, halo, strict=True)]
+        shared = minimum(*halo[2]) if len(shape) == 4 else 0
+        if surely_equal(shared, 0):
+            whole = cls.dense(tuple(padded), encoding)
+        else:
+            images, rows, columns, channels = padded
+            row = (columns - shared) * channels
+            image = rows * row + shared * channels
+            buffer = Buffer(images * image * encoding.dtype.itemsize)
+            whole = cls(buffer, encoding, tuple(padded), (image, row, channels, 1))
         return replace(whole.interior(halo), halo=halo)
 
     def holds_the_same(self, other: View) -> bool:
