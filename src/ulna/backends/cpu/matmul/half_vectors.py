@@ -87,7 +87,7 @@ class HalfVectors(OuterProduct):
         halves = [(walk.columns + 4 * first).load(U32, _HALF) for first in self.order[::_HALF]]
         return [[half.cast(I64).bitcast(self.mac.accumulator) for half in halves]] * self.rows
 
-    def accumulate(self, walk: Walk, trip: Trip, accumulators: Accumulators) -> Pointer:
+    def _add_trip(self, walk: Walk, trip: Trip, accumulators: Accumulators) -> Pointer:
         target, mac, weights = walk.target, self.mac, trip.weights
         trip_bytes, vectors = trip.span * mac.x.itemsize, range(len(accumulators[0]))
 

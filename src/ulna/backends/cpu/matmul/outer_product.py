@@ -12,6 +12,7 @@ That covers float32, float64, half precision, and 8 and 16 bits. The other micro
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import ClassVar, Self, TypeAlias
 
 from ulna.backends.cpu.kernels.tiled import (
@@ -47,6 +48,9 @@ _MAX_UNROLL = 4
 _SMALL_TILE = 12
 """With no more accumulators than this, the loop's own instructions count, and it is unrolled further."""
 _TILE_OVERHEAD_CYCLES = 8
+_FEW_ACCUMULATORS = 4
+_SHORT_RUN = 16
+"""In K iterations."""
 
 
 def narrowing_order(epilogue: Epilogue, lanes: int, width: int, valid: int) -> tuple[int, ...]:
@@ -134,6 +138,9 @@ class OuterProduct(Microkernel):
         order of additions, and must not depend on the tile.
         """
         iterations, unroll = problem.runs.iterations(problem.mac.depth), k_unroll(target, problem.mac, tile)
+        is_short_window = problem.runs.count > 1 and iterations < _SHORT_RUN and iterations % _MAX_UNROLL
+        if is_short_window and not target.multiplies_lanes:  # in one trip, neighbouring windows share their loads
+            return (iterations,)
         decides_order = problem.runs.count > 1 or problem.is_long_sum
         multiple = _MAX_UNROLL if decides_order and not target.multiplies_lanes else unroll
         shortest_split = unroll if target.multiplies_lanes else 2 * multiple
@@ -193,6 +200,19 @@ class OuterProduct(Microkernel):
         return part_of_register(weights, self.stored, vector, elements, vectors, self.mac.w)
 
     def accumulate(self, walk: Walk, trip: Trip, accumulators: Accumulators) -> Pointer:
+        """A few accumulators would wait on their own results. Integers add in any order, so trips can overlap."""
+        is_vnni = self.mac.accumulator == I32 and walk.target.accumulates(self.mac) and not walk.target.multiplies_lanes
+        if not is_vnni or self.is_one_trip or sum(map(len, accumulators)) > _FEW_ACCUMULATORS:
+            return self._add_trip(walk, trip, accumulators)
+        function = walk.kernel.function
+        zeros = function.constant(0, I32).spread(walk.target.lanes(I32))
+        subtotals = [[function.variable(zeros) for _ in row] for row in accumulators]
+        end = self._add_trip(walk, trip, subtotals)
+        for total, subtotal in zip(chain(*accumulators), chain(*subtotals), strict=True):
+            total.set(total.get() + subtotal.get().opaque())
+        return end
+
+    def _add_trip(self, walk: Walk, trip: Trip, accumulators: Accumulators) -> Pointer:
         target, mac, weights = walk.target, self.mac, trip.weights
         unroll, elements = trip.span // mac.depth, target.lanes(mac.accumulator) * mac.depth // mac.rows
         rows, vectors = range(len(accumulators)), range(len(accumulators[0]))
