@@ -13,7 +13,7 @@ from tests.support.onnx_models import Fixed, floats, single, written
 from tests.support.systems import needs_links
 from ulna.formats import onnx as reader
 
-X, WEIGHTS = floats(2, 40), floats(40, 30)
+X, WEIGHTS = floats(2, 40), floats(40, 30).round(3)  # older releases of onnx print only six digits
 
 
 def product():
@@ -86,6 +86,13 @@ def test_a_models_function_does_not_reach_into_the_standard_ones():
     data = written(f"g (float[2] x) => (float[2] y) {{ y = Tanh(x) }} {function}").data
     x = floats(2)
     np.testing.assert_allclose(run(data, x)[0], x * np.tanh(np.logaddexp(x, 0)), 1e-5)
+
+
+def test_an_operator_is_not_expanded_from_an_older_opsets_body(monkeypatch):
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 21)
+    ulna.load(single("Softsign", X, opset=21).data)
+    with pytest.raises(ulna.UnsupportedError, match="Softsign at opset 22 needs a newer `onnx` package"):
+        ulna.load(single("Softsign", X, opset=22).data)
 
 
 def test_a_plain_model_loads_without_the_onnx_package(tmp_path):

@@ -24,7 +24,11 @@ def definition(name: str, domain: str, opset: int) -> _OpSchema | None:
     """The operator's schema, if it has a body that can run here."""
     from onnx import defs
 
-    if name in _NEEDS_SEQUENCES_OR_GRAPHS or not defs.has(name, domain):
+    if name in _NEEDS_SEQUENCES_OR_GRAPHS:
+        return None
+    if not domain and opset > (known := defs.onnx_opset_version()):  # an older body may give other answers
+        raise UnsupportedError(f"{name} at opset {opset} needs a newer `onnx` package; this one ends at opset {known}")
+    if not defs.has(name, domain):
         return None
     newest: _OpSchema = defs.get_schema(name, domain)
     has_own = 0 < opset < 2**31 and defs.has(name, opset, domain)
