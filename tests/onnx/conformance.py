@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
 
 class Case(NamedTuple):
@@ -46,7 +46,7 @@ def _array(value):
 def node_cases():
     """All but the `_expanded` ones, which repeat another with its function's body written out."""
     with warnings.catch_warnings(action="ignore"):
-        loaded = load_model_tests(kind="node")
+        loaded = collect_testcases(None)
     return [
         Case(case.name, case.model, list(map(_array, inputs)), list(map(_array, outputs)), case.rtol, case.atol)
         for case in loaded

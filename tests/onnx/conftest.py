@@ -1,6 +1,8 @@
 import pytest
+from onnx import defs
 
 from tests.onnx.conformance import node_cases
+from ulna.formats.onnx.operators.registry import NEWEST_OPSET
 
 
 @pytest.fixture
@@ -10,5 +12,12 @@ def backends(backend):
 
 
 @pytest.fixture(scope="session")
-def cases():
+def newest_onnx():
+    """An older release lacks some operators, and has wrong answers in some of its cases."""
+    if defs.onnx_opset_version() < NEWEST_OPSET:
+        pytest.skip(f"needs a release of onnx that knows opset {NEWEST_OPSET}")
+
+
+@pytest.fixture(scope="session")
+def cases(newest_onnx):
     return node_cases()

@@ -34,7 +34,7 @@ def rows():
 TABLE = GeneratedTable("reference/onnx.md", ["Family", "Operators"], rows)
 
 
-def test_the_table_is_current():
+def test_the_table_is_current(newest_onnx):
     TABLE.check()
 
 

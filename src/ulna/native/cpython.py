@@ -3,9 +3,8 @@
 import ctypes
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
-
-import numpy as np
 
 from ulna.jit.language import Function
 from ulna.jit.values import I32, Pointer, Vec
@@ -34,8 +33,7 @@ def new_array_address() -> int:
     open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
-    core = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
-    return open_capsule(sys.modules[f"{core}._multiarray_umath"]._ARRAY_API, None)[_NEW_FROM_DESCR]
+    return open_capsule(import_module("numpy._core._multiarray_umath")._ARRAY_API, None)[_NEW_FROM_DESCR]
 
 
 def item(of_tuple: Pointer, position: Vec | int) -> Pointer:
