@@ -447,14 +447,23 @@ class Pointer:
             return None
         return self.function.constants([lane < lanes for lane in range(1 << lanes.bit_length())], BOOL)
 
+    def _masked_load(self, dtype: DType, lanes: int) -> Vec | None:
+        """`lanes`, then zeros up to a power of two."""
+        is_part_of_a_register = lanes * dtype.itemsize < self.function.target.vector_bytes  # pieces would need joining
+        if not (mask := self._mask(lanes, 1 if is_part_of_a_register else 2)):
+            return None
+        zeros = self.function.constant(0, dtype).spread(mask.lanes)
+        return self.function.call(f"llvm.masked.load.{_mangled(zeros)}.p0", [self, mask, zeros], dtype, mask.lanes)
+
+    def load_widened(self, dtype: DType, lanes: int, width: int) -> Vec:
+        """`lanes`, then zeros up to `width`, a power of two. LLVM wouldn't see that a masked load has them already."""
+        return (self._masked_load(dtype, lanes) or self.load(dtype, lanes)).widened(width)
+
     def load(self, dtype: DType, lanes: int = 1) -> Vec:
         if dtype == BOOL:
             return self.load(U8, lanes).cast(BOOL)
-        is_part_of_a_register = lanes * dtype.itemsize < self.function.target.vector_bytes  # pieces would need joining
-        if mask := self._mask(int(lanes), 1 if is_part_of_a_register else 2):
-            zeros = self.function.constant(0, dtype).spread(mask.lanes)
-            name = f"llvm.masked.load.{_mangled(zeros)}.p0"
-            return self.function.call(name, [self, mask, zeros], dtype, mask.lanes).part(0, lanes)
+        if masked := self._masked_load(dtype, int(lanes)):
+            return masked.part(0, lanes)
         instruction = f"load {type_name(dtype, lanes)}, {self}, align 1"
         return Vec(self.function, dtype, lanes, self.function.assign(instruction))
 
@@ -464,7 +473,7 @@ class Pointer:
     def store(self, value: Vec | Pointer) -> None:
         stored = value.cast(U8) if isinstance(value, Vec) and value.dtype == BOOL else value
         if isinstance(stored, Vec) and (mask := self._mask(stored.lanes)):
-            whole = stored.shuffle(lane % stored.lanes for lane in range(mask.lanes))
+            whole = stored.shuffle(min(lane, stored.lanes) for lane in range(mask.lanes))  # then undefined lanes
             self.function.run(f"llvm.masked.store.{_mangled(whole)}.p0", [whole, self, mask])
         else:
             self.function.emit(f"store {stored}, {self}, align 1")

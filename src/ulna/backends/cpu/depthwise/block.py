@@ -53,13 +53,13 @@ class Block(NamedTuple):
     def load(self, place: Pointer, strip_bytes: int) -> Vec:
         dtype, lanes = self.mac.x, self._register_lanes
         if self.spacing is None:
-            strips = [(place + strip * strip_bytes).load(dtype, self.valid) for strip in range(self.strips)]
-            return join([strip.widened(lanes // self.strips) for strip in strips])
+            places = (place + strip * strip_bytes for strip in range(self.strips))
+            return join([own.load_widened(dtype, self.valid, lanes // self.strips) for own in places])
         channels, stride = self.spacing
-        kept = [min(lane, self.valid - 1) for lane in range(lanes)]
+        kept = [lane % self.valid for lane in range(lanes)]
         wanted = [lane // channels * stride + lane % channels for lane in kept]
-        count = min(lanes, wanted[-1] + 1)
-        second = wanted[-1] + 1 - count  # the two loads overlap, so that neither passes the last element
+        count = min(lanes, max(wanted) + 1)
+        second = max(wanted) + 1 - count  # the two loads overlap, so that neither passes the last element
         order = [element if element < count else element - second + count for element in wanted]
         return place.load(dtype, count).shuffle(order, (place + second * dtype.itemsize).load(dtype, count))
 

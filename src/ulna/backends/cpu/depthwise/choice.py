@@ -70,7 +70,8 @@ def _sliding(layer: Layer, height: int) -> _Fit | None:
     if mac.accumulator.kind == "f" or target.registers < 32:
         return None
     if not target.multiplies_lanes:  # the weights are operands in memory, and the epilogue's columns take 12 registers
-        return _Fit(Schedule(slides=True, together=1), lanes, 8) if mac.depth == 4 and inputs <= 3 else None
+        fits = inputs <= 3 or (inputs <= 6 and height == layer.strides[0] == layer.strides[1] == 2)  # most soon die
+        return _Fit(Schedule(slides=True, together=1), lanes, 8) if fits and mac.depth == 4 else None
     # On Neon every load is an instruction. Blocks of 8 channels leave room for the weights, or for sharing them.
     registers, weights = 8 * mac.depth * mac.x.itemsize // SEGMENT, len(filters(layer.tile(height, mac.depth)))
     if (inputs + weights) * registers <= 24:
@@ -116,8 +117,8 @@ def _blocks(layer: Layer, lanes: int, columns: int, has_strips: bool) -> Iterato
         valid = min(fused * channels, lanes)
         spacing = (channels, channels * stride) if fused > 1 and stride > 1 else None
         yield fused, Block(mac, max(1 << (valid - 1).bit_length(), narrowest), valid, spacing=spacing)
-    if has_strips and mac.depth > 1 and lanes > narrowest and channels >= lanes // 2 and columns > 1:
-        yield 1, Block(mac, lanes, lanes // 2, strips=2)
+    if has_strips and mac.depth > 1 and lanes > narrowest and columns > 1:
+        yield 1, Block(mac, lanes, min(channels, lanes // 2), strips=2)
 
 
 def _tile_instructions(layer: Layer, choice: Choice, groups: int) -> float:
