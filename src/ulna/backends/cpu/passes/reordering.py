@@ -6,14 +6,10 @@ from ulna.backends.cpu.passes.normalization import ExpOfNegative, MeanSquare
 from ulna.extents import surely_at_least
 from ulna.ir import Node, Value
 from ulna.ops import Builder, MatMul, Reduce
-from ulna.passes.matching import made_by, operands_of, plain_float32, same_shape
+from ulna.passes.matching import made_by, operands_of, plain_float32
 from ulna.passes.rewrite import Rewriter, rule
 
 _LARGE_REDUCTION = 16_384
-
-
-def _is_large(x: Value) -> bool:
-    return not surely_at_least(_LARGE_REDUCTION - 1, math.prod(x.shape[1:]))
 
 
 def _divided_late(b: Builder, scores: Value, values: Value) -> Value | None:
@@ -29,19 +25,13 @@ def _divided_late(b: Builder, scores: Value, values: Value) -> Value | None:
 def _row_by_row(b: Builder, op: Reduce, x: Value) -> Value | None:
     """An image's rows are summed first, so that each thread reads its own."""
     is_spatial = len(op.axes) > 1 and op.axes[-1] < x.rank - 1
-    if op.kind not in ("sum", "mean") or not is_spatial or not _is_large(x):
+    if (
+        op.kind not in ("sum", "mean")
+        or not is_spatial
+        or surely_at_least(_LARGE_REDUCTION - 1, math.prod(x.shape[1:]))
+    ):
         return None
     return b.reduce(op.kind, b.reduce(op.kind, x, op.axes[1:]), op.axes[:1])
-
-
-def _term_by_term(r: Rewriter, op: Reduce, x: Value) -> Value | None:
-    """A large sum of two tensors need never be stored, if it is only added up."""
-    addends = operands_of(x, "add")
-    if op.kind not in ("sum", "mean") or not addends or not r.used_once(x) or not _is_large(x):
-        return None
-    if not all(plain_float32(addend) and same_shape(addend, x) for addend in addends):
-        return None
-    return r.add(*(_row_by_row(r, op, addend) or r.apply(op, addend) for addend in addends))
 
 
 def _squared_in_passing(r: Rewriter, op: Reduce, x: Value) -> Value | None:
@@ -57,6 +47,5 @@ def reorder_sums(r: Rewriter, node: Node, op: MatMul | Reduce) -> Value | None:
     if not all(plain_float32(x) and x.type.size for x in (*node.inputs, node.output)):
         return None
     if isinstance(op, Reduce):
-        (x,) = node.inputs
-        return _term_by_term(r, op, x) or _row_by_row(r, op, x) or _squared_in_passing(r, op, x)
+        return _row_by_row(r, op, *node.inputs) or _squared_in_passing(r, op, *node.inputs)
     return _divided_late(r, *node.inputs) if len(node.inputs) == 2 else None
