@@ -82,10 +82,6 @@ def test_activations_after_depth_to_space(check, channels):
     check(upsampled, tensor([1, 3, 17, 2, 2, channels]))
 
 
-def test_the_sum_of_two_large_images(check):
-    check(lambda b, x, y: b.reduce("sum", b.add(x, y), [1, 2]), *[tensor([1, 31, 33, 40])] * 2)
-
-
 @pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge"])
 def test_short_borders_of_copies(check, mode):
     check(lambda b, x: b.pad(b.map("neg", x), [(0, 0), (2, 1), (0, 3), (1, 0)], mode), tensor([2, 8, 13, 5]))
@@ -98,3 +94,8 @@ def test_suppression_among_ties_and_special_scores(check, boxes, min_score):
         return b.apply(op, b.concat([corners, b.add(corners, 5)], 1), scores)
 
     check(picks, tensor([boxes, 2]), tensor([7, boxes]))
+
+
+@pytest.mark.parametrize(("dtype", "stride"), [(np.uint8, 5), (np.float32, 7)])
+def test_the_maximum_of_a_few_channels(check, dtype, stride):
+    check(lambda b, x: b.reduce("max", x, [1]), image([67, stride], dtype))

@@ -321,7 +321,7 @@ class ExpressionBuilder:
             return self._requantized(op, *node.inputs)
         if isinstance(op, Formula):
             return Number(op.formula(self, *[self.stored(value, Encoding(value.dtype)) for value in node.inputs]))
-        numbers = [self.number(value) for value in node.inputs]
+        numbers = [self._levels(value) or self.number(value) for value in node.inputs]
         if isinstance(op, Convert):
             return self._converted(numbers[0], first, result)
         if has_wide_levels(result):
@@ -339,6 +339,15 @@ class ExpressionBuilder:
             product = self.map("mul", *(self.cast(self.centred(number), FLOAT32) for number in numbers))
             return Number(product, 0, x.scale * y.scale, magnitude=self._reach(x) * self._reach(y))
         return self._applied(op, [self.real(number) for number in numbers])
+
+    def _levels(self, value: Value) -> Number | None:
+        """A quantized constant for each channel, such as a slope, is centred and converted once, here."""
+        if not (value.constant and value.quantization and value.dtype.itemsize == 1) or value.storage.is_per_axis:
+            return None
+        if not 1 < value.type.size == value.shape[-1]:
+            return None
+        levels = value.data.astype(FLOAT32) - value.quantization.zero_point
+        return Number(self.data(levels, FLOAT32), 0, value.quantization.scale, value.storage, magnitude=256.0)
 
     def _converted(self, number: Number, source: Value, result: Value) -> Number:
         """The number, ready to be rounded into the storage of `result`."""

@@ -16,7 +16,7 @@ from ulna.extents import deferred, deferred_int, example, is_free, surely_at_lea
 from ulna.ir import Array, DType, Shape
 from ulna.records import record
 
-_MAX_NEAR_STRIDE = 4
+_MAX_NEAR_STRIDE = 7
 """Elements up to this far apart are loaded together and shuffled."""
 _ITEM_CYCLES = 6_000
 _COPIED_BYTES = 64
