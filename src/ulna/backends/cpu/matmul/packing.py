@@ -43,6 +43,8 @@ def _in_units(runs: Array, dtype: DType, depth: int, unit: DType) -> Array:
             elements = runs[:, :, place::depth]
             padded[:, :, : elements.shape[2], :, place] = elements
         return padded.view(unit)[..., 0]
+    if runs.dtype == dtype and runs.strides[2] == dtype.itemsize and length % depth == 0:
+        return runs.swapaxes(2, 3).view(unit).swapaxes(2, 3)
     padded_columns = np.zeros((groups, count, columns, iterations * depth), dtype)
     padded_columns[..., :length] = runs.swapaxes(2, 3)
     return padded_columns.view(unit).swapaxes(2, 3)

@@ -114,17 +114,22 @@ def _tiles_with(taps: tuple[int, int], counts: list[int]) -> list[Axes]:
 
 
 def _accurate_tiles(lowering: Lowering, plan: AccumulationPlan, taps: tuple[int, int]) -> list[Axes]:
-    """More points magnify rounding errors, and on integers need more bits."""
+    """More points magnify rounding errors, and on integers would overflow a word."""
     if plan.x.quantization:
         if plan.mac.x != I16 or plan.x.dtype.itemsize != 1 or not set(taps) <= {1, 3}:
             return []
-        excesses = {axes: math.prod(transforms(a, True).excess for a in axes) for axes in _tiles_with(taps, [4, 6])}
-        return [axes for axes, excess in excesses.items() if plan.stays_within(2 ** (31 - spare_bits(excess)))]
+        return _tiles_with(taps, [4, 6])
     if plan.x.dtype != FLOAT32 or plan.mac.accumulator != FLOAT32 or not lowering.allow_fma:
         return []
     if plan.mac == lowering.target.half_mac:
         return _tiles_with(taps, [4])
     return _tiles_with(taps, [4, 6, 8] if 1 in taps else [4, 6])
+
+
+def _has_spare_bits(plan: AccumulationPlan, axes: Axes) -> bool:
+    """Whether integer sums leave room for the tile's excess. To know may take a pass over the weights."""
+    excess = math.prod(transforms(axis, True).excess for axis in axes)
+    return plan.stays_within(2 ** (31 - spare_bits(excess)))
 
 
 def _filter_bytes(plan: AccumulationPlan, planes: int) -> int:
@@ -193,10 +198,12 @@ def _fastest_tile(lowering: Lowering, plan: AccumulationPlan, op: Conv, image: S
             candidates.append((_cycles(lowering, wide, axes, _in_bands(wide, axes, tiling, 1)), axes))
     if not candidates:
         return None
-    cycles, axes = min(candidates)
-    if has_matrix_unit(lowering.target) and _loses_to_the_unit(lowering, plan, op, image, cycles):
-        return None
-    return axes if cycles < 0.9 * _direct_cycles(lowering, plan, math.prod(image), math.prod(op.window.size)) else None
+    direct = _direct_cycles(lowering, plan, math.prod(image), math.prod(op.window.size))
+    for cycles, axes in sorted(candidates):
+        if cycles < 0.9 * direct and (not plan.x.quantization or _has_spare_bits(plan, axes)):
+            is_beaten = has_matrix_unit(lowering.target) and _loses_to_the_unit(lowering, plan, op, image, cycles)
+            return None if is_beaten else axes
+    return None
 
 
 def _with_pixels(image: Shape, pixels: int) -> Shape:

@@ -19,6 +19,7 @@ from ulna.backends.cpu.lower.parts import each_part
 from ulna.backends.cpu.lower.tiled import Results, Tiles, as_image, overlapping_starts
 from ulna.backends.cpu.matmul.accumulation import AccumulationPlan
 from ulna.backends.cpu.matmul.lowering import gemm_call
+from ulna.backends.cpu.matmul.packing import SLAB_BYTES
 from ulna.backends.cpu.matmul.problem import ConstantWeights, Problem, Runs
 from ulna.backends.cpu.program import Step
 from ulna.backends.cpu.views import Address, Buffer, View
@@ -44,6 +45,18 @@ def _planes(tiling: Tiling, count: int, channels: int, dtype: DType) -> View:
     return View(buffer, Encoding(dtype), shape, (stride, count * stride, channels, 1))
 
 
+def _in_words(matrix: Array, filters: Array) -> Array:
+    """`matrix @ filters`, for integer `filters[output, tap, channel]`. float32 holds the results exactly.
+
+    Channels stay last, since packing moves them in pairs.
+    """
+    words = np.empty((len(filters), len(matrix), filters.shape[-1]), np.int16)
+    step = max(SLAB_BYTES // (2 * words[0].nbytes), 1)
+    for first in range(0, len(filters), step):
+        words[first : first + step] = matrix @ filters[first : first + step].astype(np.float32)
+    return words
+
+
 class _Layer:
     """Makes the kernels' calls. Each covers one band of every share."""
 
@@ -66,11 +79,12 @@ class _Layer:
         return self._lowering.derived(plan.weights, "plain filters", lambda: aligned_copy(plan.matrix()[0], FLOAT32))
 
     def _transformed_filters(self) -> Array:
-        """`[point, channel, output]`. float32 holds the integer ones exactly."""
-        is_integer = self._x.dtype != FLOAT32
+        """`[point, channel, output]`."""
+        is_integer, outputs = self._x.dtype != FLOAT32, self._plan.channels
         matrix = np.kron(*(transforms(axis, is_integer).filters for axis in self._axes)).astype(np.float32)
-        plain = self._plan.matrix().astype(np.float32) if is_integer else self._plain_filters
-        return (matrix @ plain.reshape(matrix.shape[1], -1)).reshape(len(matrix), -1, self._plan.channels)
+        if is_integer:
+            return _in_words(matrix, self._plan.matrix()[0].T.reshape(outputs, matrix.shape[1], -1)).transpose(1, 2, 0)
+        return (matrix @ self._plain_filters.reshape(matrix.shape[1], -1)).reshape(len(matrix), -1, outputs)
 
     def _lanes(self, view: View) -> int:
         computed = self._inputs.dtype if view.dtype.itemsize == 1 else view.dtype
