@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.cpu.cases import Case, Dice
-from tests.cpu.harness import cpu
+from tests.cpu.harness import BOTH_ENDS, cpu, run
 from tests.cpu.sweep.families import LAYER_STYLES
 from tests.support.free_shapes import check_shapes, free_model
 from tests.support.fuzzing import outcomes
-from tests.support.graphs import random_array
+from tests.support.graphs import graph_of, random_array
 from ulna.ir import Quantization
 from ulna.ops import Conv, TransposedConv, Window, constant, evaluate
 
@@ -46,3 +46,15 @@ def test_a_product_of_nothing_is_its_bias_with_a_scale_for_each_channel():
         lambda b, x: b.apply(op, b.reinterpret(x, Quantization(1.0)), weights, bias), [(None, None, 4)], np.int8
     )
     check_shapes(source, [[(batch, 0, 4)] for batch in (2, 3)], most_plans=1)
+
+
+@pytest.mark.parametrize("target", BOTH_ENDS)
+@pytest.mark.parametrize("channels", [4, 12, 66])
+def test_an_epilogues_columns_may_have_elements_of_any_size(channels, target):
+    """A column of bytes leaves the next one's 8-byte elements at no multiple of their size."""
+    dice = Dice(0, "float32")
+    x, offsets = dice.tensor((26, 40)), dice.rng.standard_normal(channels)
+    weights, flags = dice.weights((40, channels), 1, x, 40), constant(np.arange(channels) % 3 > 0)
+    graph = graph_of(lambda b, x: b.add(b.cast(b.select(flags, b.matmul(x, *weights), 0), np.float64), offsets), x)
+    inputs = [random_array(x, dice.rng)]
+    np.testing.assert_allclose(run(graph, inputs, target)[0], evaluate(graph, inputs)[0], atol=1e-5)

@@ -202,9 +202,10 @@ class EpilogueEmitter:
                 self._column_starts[i], start = start, start + len(channels) * operand.dtype.itemsize
 
     def _load(self, pointer: Pointer, offset: int, dtype: DType, lanes: int) -> Vec:
+        """`offset` is in bytes."""
         key = (pointer, offset, dtype, lanes)
         if key not in self._loaded:
-            self._loaded[key] = (pointer + offset * dtype.itemsize).load(dtype, lanes)
+            self._loaded[key] = (pointer + offset).load(dtype, lanes)
         return self._loaded[key]
 
     def _supply_all(self, group: Sequence[Accumulator], term: Term, args: Sequence[Vec]) -> Vec:
@@ -236,7 +237,8 @@ class EpilogueEmitter:
         is_one_pixel = len(pixels) == 1 and all(register.pixels == pixels for register in group)
         is_in_order = lanes.stop <= self._valid and all(self._channels[lane] == lane for lane in lanes)
         if kind == "dense" and is_one_pixel and is_in_order:
-            return self._load(pixels[0][1 + self._epilogue.strided.index(term.detail)], first, dtype, len(lanes))
+            pointer = pixels[0][1 + self._epilogue.strided.index(term.detail)]
+            return self._load(pointer, first * dtype.itemsize, dtype, len(lanes))
         return None
 
     def _supply(self, register: Accumulator, term: Term) -> Vec:
@@ -249,10 +251,10 @@ class EpilogueEmitter:
             return self._loaded[term]
         (dtype, kind), lanes = self._epilogue.operands[term.detail], register.vector.lanes
         if kind == "column":
-            first = self._column_starts[term.detail] // dtype.itemsize + register.first_lane
+            offset = self._column_starts[term.detail] + register.first_lane * dtype.itemsize
             if self._keeps_columns or (self._loads_cost and term not in self._addends):
-                return self._load(self._walk.columns, first, dtype, lanes)
-            return (self._walk.columns + first * dtype.itemsize).load(dtype, lanes)
+                return self._load(self._walk.columns, offset, dtype, lanes)
+            return (self._walk.columns + offset).load(dtype, lanes)
         operand = 1 + self._epilogue.strided.index(term.detail)
         pointers = [(pixel or register.pixels[0])[operand] for pixel in register.pixels]  # padding reads the first's
         each = lanes // len(pointers)
@@ -263,7 +265,8 @@ class EpilogueEmitter:
         first, count = (wanted[0], wanted[-1] + 1 - wanted[0])
         if count > lanes:  # the channels are out of order
             first, count = 0, self._valid
-        return join([self._load(own, first, dtype, count).shuffle(c - first for c in wanted) for own in pointers])
+        runs = (self._load(own, first * dtype.itemsize, dtype, count) for own in pointers)
+        return join([run.shuffle(c - first for c in wanted) for run in runs])
 
     def emit(self, registers: Sequence[Accumulator], together: int = 1) -> None:
         """Each `together` registers hold a run of channels."""
