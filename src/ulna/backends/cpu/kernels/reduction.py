@@ -25,6 +25,7 @@ import numpy as np
 
 from ulna.backends.cpu.kernels.loop_nest import Body, Evaluate, LoopNest, Tile, transposed_squares
 from ulna.codegen.formulas import FORMULAS
+from ulna.jit.language import Function
 from ulna.jit.values import F32, F64, I32, DType, Vec, join
 from ulna.native.kernel import ADDRESS, NUMBER, Kernel, Layout
 from ulna.ops.reduction import extremes
@@ -135,16 +136,10 @@ class _Runs:
         return (source.start + run + position * dtype.itemsize).load(dtype, self._lanes)
 
     def _search_across_results(self, source: Tile) -> Vec:
-        """The position of the first extreme, or of the first NaN."""
-        function, dtype = self._function, self._spec.accumulator
-        best = function.variable(source.load().cast(dtype).spread(self._lanes))
-        best_position = function.variable(function.constant(0, I32).spread(self._lanes))
-        with function.loop(self._length) as position:
-            x, so_far = source.load(position * self._stride).cast(dtype), best.get()
-            wins = _wins(self._spec.kind.removeprefix("arg"), x, so_far)
-            best.set(wins.select(x, so_far))
-            best_position.set(wins.select(position.cast(I32), best_position.get()))
-        return best_position.get()
+        search = _Search(self._function, self._spec.kind.removeprefix("arg"), self._spec.accumulator, I32, self._lanes)
+        with self._function.loop(self._length) as position:
+            search.offer(source.load(position * self._stride).cast(self._spec.accumulator), position.cast(I32))
+        return search.position.get()
 
     def _search_along_run(self, source: Tile) -> Vec:
         """The same in two passes: the extreme, and then the least position that holds it or a NaN."""
@@ -158,10 +153,20 @@ class _Runs:
         return self._reduce(source, "min", I32, position_if_best)
 
 
-def _wins(kind: str, x: Vec, so_far: Vec) -> Vec:
-    """Whether `x` is a new `max` or `min`, or the first NaN."""
-    is_no_better = x <= so_far if kind == "max" else x >= so_far  # false if `x` is NaN
-    return ~is_no_better & so_far.equals(so_far)
+class _Search:
+    """In each lane, the position of the first `max` or `min` among those offered, or of the first NaN."""
+
+    def __init__(self, function: Function, kind: str, dtype: DType, position_type: DType, lanes: int) -> None:
+        self._kind = kind
+        self._best = function.variable(function.constant(_identity(kind, dtype), dtype).spread(lanes))
+        self.position = function.variable(function.constant(0, position_type).spread(lanes))
+
+    def offer(self, x: Vec, position: Vec) -> None:
+        best = self._best.get()
+        is_no_better = x <= best if self._kind == "max" else x >= best  # false if `x` is NaN
+        wins = ~is_no_better & best.equals(best)
+        self._best.set(wins.select(x, best))
+        self.position.set(wins.select(position, self.position.get()))
 
 
 def _square(x: Vec) -> Vec:
@@ -224,18 +229,13 @@ class ShortSearch(LoopNest):
 
         def body(tiles: Sequence[Tile], evaluate: Evaluate) -> None:
             source = tiles[-1]
-            lowest, highest = extremes(source.access.dtype)
-            worst = function.constant(lowest if self.kind == "max" else highest, source.access.dtype)
-            best = function.variable(worst.spread(self.width))
-            best_position = function.variable(function.constant(0, position_type).spread(self.width))
+            search = _Search(function, self.kind, source.access.dtype, position_type, self.width)
             with function.loop(length, step=self.piece) as next_start:
                 start = next_start.at_most(length - self.piece)
                 first_position = start.cast(position_type).spread(self.width)
                 for place, x in enumerate(self._transposed(source, start)):
-                    wins = _wins(self.kind, x, best.get())
-                    best.set(wins.select(x, best.get()))
-                    best_position.set(wins.select(first_position + place, best_position.get()))
-            tiles[0].store(*evaluate(best_position.get().cast(I32)))
+                    search.offer(x, first_position + place)
+            tiles[0].store(*evaluate(search.position.get().cast(I32)))
 
         return body
 
