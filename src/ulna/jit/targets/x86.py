@@ -51,7 +51,7 @@ def _look_up_in_pairs(entries: Pointer, indices: Vec) -> Vec:
         return (upper_bytes.bitcast(I16) < 0).select(high, low).bitcast(U8)
 
     words = indices.bitcast(U16)
-    within_segment = indices & 1 | function.constants([lane & 14 for lane in range(64)], U8)
+    within_segment = (indices & 1) | function.constants([lane & 14 for lane in range(64)], U8)
     even, odd = (
         function.call(f"llvm.x86.{_SHUFFLE_BYTES[64]}", [pairs(upper_bytes), within_segment], U8, 64)
         for upper_bytes in (words << 8, words)

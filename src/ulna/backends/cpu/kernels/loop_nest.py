@@ -162,11 +162,11 @@ class LoopNest:
             item = items + number * (4 * item_words)
             rows, columns, *offsets = (function.index((item + 4 * i).load(I32)) for i in range(item_words))
             origins = [address + offset for address, offset in zip(addresses, offsets, strict=True)]
-            of_item = self._unchanging(origins, row_strides, column_strides, across_rows=True)
+            of_item = self._unchanging(origins, row_strides, column_strides, by_row=False)
             with function.loop(rows, step=self.height) as next_row:
                 row = next_row.at_most(rows - self.height) if self.height > 1 else next_row
                 starts = [origin + row * stride for origin, stride in zip(origins, row_strides, strict=True)]
-                loaded = of_item | self._unchanging(starts, row_strides, column_strides, across_rows=False)
+                loaded = of_item | self._unchanging(starts, row_strides, column_strides, by_row=True)
                 with function.loop(1 if self.one_tile_wide else columns, step=self.width) as column:
                     if self.width > 1 and not self.one_tile_wide:
                         column = column.at_most(columns - self.width)
@@ -176,9 +176,9 @@ class LoopNest:
         kernel.finish()
 
     def _unchanging(
-        self, starts: Sequence[Pointer], row_strides: Sequence[Vec], column_strides: Sequence[Vec], across_rows: bool
+        self, starts: Sequence[Pointer], row_strides: Sequence[Vec], column_strides: Sequence[Vec], by_row: bool
     ) -> dict[Term, Vec]:
-        """The loads that are the same all along a row, and either are or aren't the same in every row.
+        """The loads that are the same all along a row: those that change from row to row, or those that don't.
 
         LLVM can't move them out of the loops, since for all it knows a store could change them.
         """
@@ -186,7 +186,7 @@ class LoopNest:
         for term in (term for term in self.expression if term.op == "load"):
             i = 1 + _position(term)
             access = self.tensors[i]
-            if access.column == 0 and (access.row == 0) == across_rows:
+            if access.column == 0 and (access.row != 0) == by_row:
                 loads[term] = Tile(access, self.height, self.width, starts[i], row_strides[i], column_strides[i]).load()
         return loads
 

@@ -1,9 +1,9 @@
 """Loop nests that combine many elements into each result: sums, extremes and their indices, pools and running sums.
 
 The elements behind one result are a few *runs*: equally spaced elements, from offsets that a table lists. So one
-kernel serves any axes and any window. A 3×3 pool over a padded image of 10 × 10 × 16 floats has
+kernel serves any axes and any window. A 3×7 pool over a padded image of 10 × 10 × 16 floats has
 
-    runs = [0, 640, 1280]    length = 3    stride = 64        (offsets and strides in bytes)
+    runs = [0, 640, 1280]    length = 7    stride = 64        (offsets and strides in bytes)
 
 The nest's expression gets the result as its `input` term, and goes on with the division of a mean, requantization and
 whatever pointwise ops were fused.
@@ -15,6 +15,8 @@ never from the target, so the order of the arithmetic is the same everywhere.
 A float32 accumulator loses digits as it grows: after a million terms the last ones hardly count. Long float32 sums
 therefore accumulate in float64. Four terms at a time are first added pairwise in float32, which saves three
 conversions in four, and is exact if they are equal. So the mean of a constant row is that constant.
+
+Two common cases have nests of their own: `FewTerms` for small pools, and `ShortSearch` for each pixel's best class.
 """
 
 from collections.abc import Callable, Sequence

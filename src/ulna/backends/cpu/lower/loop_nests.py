@@ -25,8 +25,9 @@ _COPIED_BYTES = 64
 Style: TypeAlias = Literal["any", "row", "pixels", "exact", "scalar"]
 """What tiles a nest may have:
 
+- `any`: part of a row, several short rows, or a square that is transposed
 - `row`: part of one row
-- `pixels`: whole rows if those are short, so that no element is visited twice
+- `pixels`: whole rows where they are short, such as a pixel's 24 channels, and otherwise part of one
 - `exact`: part of one row, in order and with no overlap
 - `scalar`: single elements
 """
@@ -96,7 +97,8 @@ def _tile(rows: int, columns: int, lanes: int, best: int, style: Style, transpos
     is_narrow = not is_free(columns) and columns < lanes
     if style == "any" and (transposes or is_narrow) and rows > 1 and columns > 1:
         width = _tile_side(columns, lanes)
-        return _tile_side(rows, max(lanes, power_of_two_within(best // width)) if is_narrow else lanes), width
+        rows_to_fill_a_tile = power_of_two_within(best // width) if is_narrow else 1
+        return _tile_side(rows, max(lanes, rows_to_fill_a_tile)), width
     width = power_of_two_tile(columns, best)
     return _tile_side(rows, best // width) if style == "any" and not is_free(width) else 1, width
 
@@ -209,9 +211,9 @@ def add_loop_nest(
     lanes = lowering.target.vector_bytes // max(widest, 4)
     cycles = vector_cycles(expression)
     registers = 1 if cycles > 100 else 4 if reducing or output.dtype.itemsize == 1 or is_slow(expression) else 2
-    best = max(
-        lanes * registers, _COPIED_BYTES // widest, lowering.target.lanes(reducing.source.dtype) if reducing else 1
-    )
+    best = max(lanes * registers, _COPIED_BYTES // widest)
+    if reducing:  # its terms should fill a register too, however wide the results are
+        best = max(best, lowering.target.lanes(reducing.source.dtype))
     reduced = reducing.count if reducing else 0
     elements = math.prod(output.shape)
     all_cycles = cycles_for(elements, (cycles + 1) / lanes) + cycles_for(elements * reduced, 0.7 / lanes)

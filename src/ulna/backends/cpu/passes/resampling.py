@@ -15,7 +15,8 @@ from ulna.passes.matching import per_axis
 from ulna.passes.rewrite import Rewriter, rule
 from ulna.records import record
 
-_MIN_EXTENT_FOR_A_PAD = 4
+_MIN_EXTENT_PER_BORDER = 4
+"""A border is short if the axis is at least this many times as long."""
 
 
 @record
@@ -29,10 +30,6 @@ class Resample(Opaque):
         (x,) = operands
         shape = tuple(self.resize.shape[axis] if axis in self.axes else n for axis, n in enumerate(x.shape))
         return TensorType(shape, self.resize.infer(x).storage)
-
-
-def _copies(extent: int, pads: tuple[int, int], mode: PadMode) -> Array:
-    return np.pad(np.arange(extent), pads, mode)
 
 
 @rule(Resize)
@@ -66,10 +63,14 @@ def resize(b: Builder, op: Resize, x: Value) -> Value:
     return x
 
 
+def _copies(extent: int, pads: tuple[int, int], mode: PadMode) -> Array:
+    return np.pad(np.arange(extent), pads, mode)
+
+
 def _padded_along(b: Builder, x: Value, axis: int, pads: tuple[int, int], mode: PadMode) -> Value:
     """Short borders are joined on, so that the operand can be written in place between them."""
     (before, after), extent = pads, x.shape[axis]
-    if mode == "wrap" or has_free(pads) or not surely_at_least(extent, _MIN_EXTENT_FOR_A_PAD * max(pads)):
+    if mode == "wrap" or has_free(pads) or not surely_at_least(extent, _MIN_EXTENT_PER_BORDER * max(pads)):
         return b.gather(x, b.index_table(_copies, [extent, pads, mode], extent + sum(pads)), axis)
 
     def border(source: Value, width: int) -> Value:
