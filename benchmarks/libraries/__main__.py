@@ -37,7 +37,7 @@ JOBS = {
     "optimum_embeddings": Job(2000, "sentences", inputs.sentences),
     "optimum_generation": Job(5, "replies of 64 tokens", inputs.sentences),
 }
-LAUNCHERS = {"onnxruntime": [sys.executable], "ulna": [sys.executable, "-m", "ulna.cli", "exec"]}
+LAUNCHERS = {"onnxruntime": [sys.executable], "ulna": [sys.executable, "-m", "ulna", "exec"]}
 
 
 class Done(NamedTuple):

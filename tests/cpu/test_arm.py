@@ -90,5 +90,5 @@ def test_an_arm_python_between_guard_pages(cpu):
 @needs_arm_python
 def test_an_arm_python_compiles_for_x86(tmp_path):
     arguments = ["compile", str(DIGITS), "-o", str(tmp_path / "m"), "--target", "avx2"]
-    emulated.python("cortex-a76", ["-m", "ulna.cli", *arguments])
+    emulated.python("cortex-a76", ["-m", "ulna", *arguments])
     assert (tmp_path / "m.o").read_bytes()[18] == 62  # ELF's number for x86-64

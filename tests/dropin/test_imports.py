@@ -34,7 +34,7 @@ subprocess.run([sys.executable, "-c", {OWNERS!r}])
 sys.exit(7)
 """
     )
-    done = python("-m", "ulna.cli", "exec", script, "--help", "-E")
+    done = python("-m", "ulna", "exec", script, "--help", "-E")
     assert (done.returncode, done.stdout.split()) == (7, ["__main__", "--help", "-E", "ulna"]), done.stderr
 
 
@@ -42,17 +42,17 @@ def test_a_module_runs_and_the_systems_own_sitecustomize_does_too(tmp_path):
     (tmp_path / "app.py").write_text("import sys, sitecustomize; print(sitecustomize.MARK, 'numpy' in sys.modules)")
     (tmp_path / "sitecustomize.py").write_text("MARK = 'own'")
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    assert printed("-m", "ulna.cli", "exec", "-m", "app", env=os.environ | {"PYTHONPATH": path}) == ["own", "False"]
+    assert printed("-m", "ulna", "exec", "-m", "app", env=os.environ | {"PYTHONPATH": path}) == ["own", "False"]
 
 
 @pytest.mark.parametrize("flags", [["-uI"], ["-W", "ignore", "-E"], ["-uX", "dev", "-S"], ["-Wignore", "-I"]])
 def test_options_that_would_skip_the_drop_ins_are_refused(flags):
-    done = python("-m", "ulna.cli", "exec", *flags, "-c", "pass")
+    done = python("-m", "ulna", "exec", *flags, "-c", "pass")
     assert done.returncode and "install()" in done.stderr
 
 
 def test_letters_in_an_options_value_are_not_flags():
-    assert printed("-m", "ulna.cli", "exec", "-uWignore::ImportWarning", "-ucprint('SEI')", "-E") == ["SEI"]
+    assert printed("-m", "ulna", "exec", "-uWignore::ImportWarning", "-ucprint('SEI')", "-E") == ["SEI"]
 
 
 def test_the_real_engines_serve_until_install_and_their_tools_after_it():

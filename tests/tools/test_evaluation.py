@@ -98,7 +98,7 @@ def test_ray_gives_the_same_result(folder, monkeypatch):
     for copy in range(8):
         shutil.copytree(SAMPLES / "two", folder / "two" / str(copy))
     arguments = ["eval", str(INT8), str(folder), "--json", "--workers", "2"]
-    done = subprocess.run([sys.executable, "-m", "ulna.cli", *arguments, "--ray"], capture_output=True, timeout=300)
+    done = subprocess.run([sys.executable, "-m", "ulna", *arguments, "--ray"], capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == json.loads(output_of(main, *arguments))
 

@@ -35,8 +35,8 @@ class Linker(ABC):
         elif found := next(filter(None, map(shutil.which, self._programs())), None):
             self._command = [found]
         else:
-            choices = " or ".join(["Ulna's `link` extra", *self._programs()])
-            raise UnsupportedError(f"a library needs a linker: install {choices}")
+            programs = ", ".join(self._programs())
+            raise UnsupportedError(f"a library needs a linker: install Ulna's `link` extra, or one of {programs}")
 
     @abstractmethod
     def _programs(self) -> list[str]: ...
