@@ -105,7 +105,9 @@ def _cached_tiles(layer: Layer, choice: Choice, pixel_bytes: int) -> int:
 
 
 def _chunk(tiles: int, cached_tiles: int, threads: int) -> int:
-    return min(cached_tiles, -(-tiles // threads))
+    """Each thread gets as many chunks, of about the same size."""
+    chunks = threads * -(-tiles // (cached_tiles * threads))
+    return -(-tiles // chunks)
 
 
 def _tiles(layer: Layer, choice: Choice, views: Sequence[View], cached_tiles: int, threads: int) -> Tiles:
