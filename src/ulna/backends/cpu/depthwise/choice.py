@@ -17,6 +17,8 @@ from ulna.memory import ALIGNMENT
 _HEIGHTS = (1, 2, 3, 4, 7)
 _MAX_PIXELS, _MAX_SUMS, _MAX_PRODUCTS = 14, 64, 700
 """Of a tile, with the last two counted in registers. Larger tiles gain little, and take longer to compile."""
+_SLIDING_PIXELS = 8
+_NEON_LANES = 8
 _TYPICAL_ROWS, _TYPICAL_COLUMNS = 56, 56 * 15
 """What stand for free extents. Most tiles divide them."""
 _FREE_PIXELS = (1, 2, 4, 7, 10)
@@ -64,37 +66,48 @@ class _Fit(NamedTuple):
 
 
 def _sliding(layer: Layer, height: int) -> _Fit | None:
-    """For integers, whose chains of sums have little latency, if the inputs of a column of outputs fit."""
+    """If the inputs of a column of outputs fit. A float's chain of sums would have too long a latency."""
     target, mac = layer.target, layer.mac
-    lanes, inputs = target.lanes(mac.x), len({product.taps for product in products(layer.tile(height, 1))})
     if mac.accumulator.kind == "f" or target.registers < 32:
         return None
-    if not target.multiplies_lanes:  # the weights are operands in memory, and the epilogue's columns take 12 registers
-        fits = inputs <= 3 or (inputs <= 6 and height == layer.strides[0] == layer.strides[1] == 2)  # most soon die
-        return _Fit(Schedule(slides=True, together=1), lanes, 8) if fits and mac.depth == 4 else None
-    # On Neon every load is an instruction. Blocks of 8 channels leave room for the weights, or for sharing them.
-    registers, weights = 8 * mac.depth * mac.x.itemsize // SEGMENT, len(filters(layer.tile(height, mac.depth)))
-    if (inputs + weights) * registers <= 24:
-        return _Fit(Schedule(slides=True, together=None), 8, _MAX_PIXELS)
-    if mac.depth == 4 and inputs * registers <= 18:
-        return _Fit(Schedule(slides=True, together=2), 8, _MAX_PIXELS)
+    groups = len({product.taps for product in products(layer.tile(height, 1))})
+    if not target.multiplies_lanes:
+        # The weights are operands in memory. The bias and the scales leave room for three groups, or for six if
+        # the strides are 2, since then few of them are needed again.
+        room = 6 if layer.strides == (2, 2) and height == 2 else 3
+        if mac.depth == 4 and groups <= room:
+            return _Fit(Schedule(slides=True, together=1), target.lanes(mac.x), _SLIDING_PIXELS)
+        return None
+    # On Neon every load is an instruction. A narrow block leaves room to keep the weights, or to share their loads.
+    group_registers = _NEON_LANES * mac.depth * mac.x.itemsize // target.vector_bytes
+    input_registers = groups * group_registers
+    weight_registers = len(filters(layer.tile(height, mac.depth))) * group_registers
+    if input_registers + weight_registers <= target.registers - 8:
+        return _Fit(Schedule(slides=True, together=None), _NEON_LANES, _MAX_PIXELS)
+    if mac.depth == 4 and input_registers <= target.registers - 14:
+        return _Fit(Schedule(slides=True, together=2), _NEON_LANES, _MAX_PIXELS)
     return None
 
 
 def _streaming(layer: Layer, height: int) -> _Fit | None:
-    """The weights stay too, if that leaves half the registers for sums. A taller tile is of use only then."""
+    """The sums stay. So do the weights, if that leaves room for enough sums, and only then is a taller tile of use."""
     target, mac, (rows, columns) = layer.target, layer.mac, layer.window
     lanes = target.lanes(mac.x)
-    parts, half = lanes // target.lanes(mac.accumulator), target.registers // 2
-    open_rows = min(height, -(-rows // layer.strides[0]))  # of the output, while a row of inputs passes
-    pixels = ((target.registers - 3) // (open_rows * parts)) - columns
-    if parts == 1 and pixels * height >= half:
-        return _Fit(Schedule(slides=False, together=None), lanes, pixels)
+    parts, sum_registers = lanes // target.lanes(mac.accumulator), target.registers // 2
+    keeps_weights = Schedule(slides=False, together=None)
+    if parts == 1:
+        # While a row of inputs passes, some rows of the output are open, and some of the window's are yet to be reused.
+        open_rows = min(height, -(-rows // layer.strides[0]))
+        weight_registers = min((height - 1) * layer.strides[0] + 1, rows) * columns
+        pixels = (target.registers - 3 - weight_registers) // open_rows
+        if pixels * height >= min(sum_registers, _MAX_PIXELS):
+            return _Fit(keeps_weights, lanes, pixels)
     if height > 1:
         return None
     if mac.depth == 2 and target.registers == 16 and columns <= 3:  # a tight fit, but faster than loading them again
-        return _Fit(Schedule(slides=False, together=None), lanes, 5)
-    return _Fit(Schedule(slides=False, together=(half - 4) // parts), lanes, half // parts)
+        return _Fit(keeps_weights, lanes, 5)
+    input_registers = target.registers - sum_registers - 4
+    return _Fit(Schedule(slides=False, together=input_registers // parts), lanes, sum_registers // parts)
 
 
 @lru_cache(maxsize=256)
@@ -109,7 +122,7 @@ def _blocks(layer: Layer, lanes: int, columns: int, has_strips: bool) -> Iterato
     """Each way to fill `lanes`, with its number of fused pixels."""
     mac, channels, stride = layer.mac, layer.channels, layer.strides[1]
     most_fused = 1
-    if layer.is_dense and stride <= 2:
+    if layer.is_dense and stride <= 2 and channels % lanes:
         reach = 2 * lanes if stride == 1 else lanes // channels  # strided pixels must come from two loads
         most_fused = max(min(reach, columns, 4 * lanes // math.gcd(channels, lanes), 8 * lanes // channels), 1)
     narrowest = min(lanes, SEGMENT // mac.x.itemsize)
@@ -127,13 +140,17 @@ def _tile_instructions(layer: Layer, choice: Choice, groups: int) -> float:
     (rows, columns), (row_step, column_step) = tile.window, tile.steps
     parts, block_bytes = block.parts(target), block.width // block.strips * block.mac.x.itemsize
     input_rows = (tile.height - 1) * row_step + rows
-    input_rows += input_rows % 2 * (tile.depth == 4)  # they are interleaved in pairs
+    if tile.depth == 4:
+        input_rows += input_rows % 2  # they are interleaved in pairs
     input_columns = min((tile.pixels - 1) * column_step + (columns - 1) * tile.dilation + 1, tile.pixels * columns)
-    each_input = 1 + math.log2(tile.depth) * parts / tile.depth + 2 * (block.strips > 1 or block.spacing is not None)
+    each_input = 1 + math.log2(tile.depth) * parts / tile.depth  # a load, and its share of the interleaving
+    if block.strips > 1 or block.spacing:
+        each_input += 2
     if layer.channels * block.mac.x.itemsize % block_bytes:  # some loads and stores cross the edge of a cache line
         each_input += 0.7 * block_bytes / ALIGNMENT
-    each_output = (groups + 3) * parts + block.strips
-    return tile.height * tile.pixels * each_output + input_rows * input_columns * each_input + groups * parts + 10
+    each_output = (groups + 3) * parts + block.strips  # the products, the epilogue and the stores
+    start = 10 + groups * parts
+    return start + tile.height * tile.pixels * each_output + input_rows * input_columns * each_input
 
 
 def tile_rows(rows: int, height: int, dilation: int) -> int:
@@ -153,8 +170,9 @@ def _candidates(
     layer: Layer, rows: int, columns: int, tallest: int, has_strips: bool
 ) -> Iterator[tuple[float, Choice]]:
     """Each with its instructions for an image."""
-    groups = len(filters(layer.tile(1, 1)))
-    for height, fit in _fits(layer._replace(channels=0, is_dense=False)).items():
+    groups = len(filters(layer.tile(1, 1)))  # a single output has a filter for each
+    any_channels = layer._replace(channels=0, is_dense=False)  # so that layers share the answer
+    for height, fit in _fits(any_channels).items():
         if height > max(min(rows // layer.dilations[0], tallest), 1):
             continue
         down = tile_rows(rows, height, layer.dilations[0])

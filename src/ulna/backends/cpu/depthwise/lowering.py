@@ -1,15 +1,15 @@
-"""Fitting the depthwise kernel to a convolution: its packed weights, and its tables of blocks and tiles."""
+"""Fitting the depthwise kernel to a convolution: its tables of blocks and tiles, and the order of its work."""
 
 import operator
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
 from ulna.backends.cpu.depthwise.choice import Choice, Layer, choose, fitted, tile_rows
 from ulna.backends.cpu.depthwise.kernel import Depthwise
-from ulna.backends.cpu.depthwise.tile import Filter, filters
-from ulna.backends.cpu.lower.lowering import Lowering, aligned_copy, constant_address, cycles_for, table_for
+from ulna.backends.cpu.depthwise.packing import pack
+from ulna.backends.cpu.depthwise.tile import filters
+from ulna.backends.cpu.lower.lowering import Lowering, constant_address, cycles_for, table_for
 from ulna.backends.cpu.lower.movement import copied
 from ulna.backends.cpu.lower.tiled import Tiles, as_image, overlapping_starts, two_axes
 from ulna.backends.cpu.matmul.accumulation import AccumulationPlan
@@ -17,8 +17,6 @@ from ulna.backends.cpu.views import View
 from ulna.codegen.formulas import vector_cycles
 from ulna.extents import deferred_int, is_free, surely_equal
 from ulna.ir import Array, Shape
-from ulna.jit.targets import Mac
-from ulna.jit.values import I8
 from ulna.memory import ALIGNMENT
 from ulna.ops import Window
 
@@ -27,52 +25,12 @@ MAX_TAPS = 121
 _CACHED_BYTES = 16 * 1024
 """Of input, to stay in the first cache. The cores that have Neon mostly have twice the room."""
 _LONGEST_CHUNK = 1024
+"""In tiles."""
 _INSTRUCTIONS_PER_CYCLE = 2.5
 
 
-def _planes(weights: Array, mac: Mac) -> list[Array]:
-    """Arrays that the product's weight type can hold, and that add up to `weights`."""
-    if mac.w != I8 or mac.depth == 1:
-        return [weights]
-    plane = np.clip(weights, -128, 127)
-    return [plane, *_planes(weights - plane, mac)] if (plane != weights).any() else [plane]
-
-
-def _registers(weights: Array, arrangements: Sequence[Filter], channels: Array, parts: int) -> Array:
-    """`[block, register, element]` from `weights[tap, channel]`, given the `channels[block, lane]`."""
-    with_zero = np.concatenate([weights, np.zeros_like(weights[:1])])
-    picks = [[len(weights) if tap is None else tap for tap in taps] for taps in arrangements]
-    by_lane = with_zero[np.array(picks)][..., channels].transpose(2, 0, 3, 1)
-    return by_lane.reshape(len(channels), len(arrangements) * parts, -1)
-
-
-def _pack(
-    lowering: Lowering, plan: AccumulationPlan, choice: Choice, arrangements: tuple[Filter, ...], channels: Array
-) -> tuple[Array, tuple[int, ...]]:
-    """Each block's weights, and the kernel's `excess`. Less its zero point, a layer has few weights beyond int8."""
-    parts, how = choice.block.parts(lowering.target), (arrangements, choice.block, choice.fused)
-
-    @cache
-    def planes() -> list[Array]:
-        weights = plan.matrix().transpose(1, 0, 2).reshape(-1, plan.channels)
-        return [_registers(plane, arrangements, channels, parts) for plane in _planes(weights, plan.mac)]
-
-    def excess() -> Array:
-        """The plane and the place of each later register that isn't zero in every block."""
-        is_needed = np.array([plane.any(axis=(0, 2)) for plane in planes()])
-        is_needed[0] = False
-        return np.argwhere(is_needed)
-
-    needed = lowering.derived(plan.weights, ("excess", how), excess)
-
-    def packed() -> Array:
-        extra = [planes()[plane][:, place : place + 1] for plane, place in needed]
-        return aligned_copy(np.concatenate([*extra, planes()[0]], axis=1), plan.mac.w)
-
-    return lowering.derived(plan.weights, how, packed), tuple(needed[:, 1].tolist())
-
-
 def _first_rows(rows: int, height: int, dilation: int) -> Array:
+    """Those of the tiles that `tile_rows` counts."""
     if dilation == 1 or height == 1:
         return overlapping_starts(rows, height)
     phases = [range(phase, rows, dilation) for phase in range(dilation)]
@@ -105,7 +63,7 @@ def _cached_tiles(layer: Layer, choice: Choice, pixel_bytes: int) -> int:
 
 
 def _chunk(tiles: int, cached_tiles: int, threads: int) -> int:
-    """Each thread gets as many chunks, of about the same size."""
+    """A size that gives all threads the same number of chunks."""
     chunks = threads * -(-tiles // (cached_tiles * threads))
     return -(-tiles // chunks)
 
@@ -126,8 +84,9 @@ def add_depthwise(lowering: Lowering, plan: AccumulationPlan, window: Window, x:
         x = copied(lowering, lowering.alias(x))
     views = [as_image(view) for view in (x, *results.tensors)]
     size, strides, dilations = map(two_axes, (window.size, window.strides, window.dilations))
-    if size[1] == 1 and surely_equal(views[1].shape[2], 1) and not any(is_free(view.strides[1]) for view in views):
-        views = [view.transpose((0, 2, 1, 3)) for view in views]  # a tile is long along the rows, so a column is one
+    is_one_column = size[1] == 1 and surely_equal(views[1].shape[2], 1)
+    if is_one_column and not any(is_free(view.strides[1]) for view in views):  # tiles are wide, so make it one row
+        views = [view.transpose((0, 2, 1, 3)) for view in views]
         size, strides, dilations = size[::-1], strides[::-1], dilations[::-1]
     x, *tensors = views
     batch, rows, columns, channels = tensors[0].shape
@@ -135,21 +94,24 @@ def add_depthwise(lowering: Lowering, plan: AccumulationPlan, window: Window, x:
     is_dense = all(surely_equal(view.strides[2], channels) and view.has_dense_channels for view in views)
     is_dense &= all(operand.kind != "uniform" for operand in results.epilogue.operands)
     layer = Layer(target, mac, size, strides, dilations, channels, is_dense)
-    has_fixed_pixels = not any(is_free(view.strides[2]) for view in tensors)  # the code has that distance too
-    choice, instructions = choose(layer, rows, columns if has_fixed_pixels else 1)
-    arrangements, cached_tiles = filters(choice.tile), _cached_tiles(layer, choice, x.byte_strides[2])
-    tile, block, schedule, fused = choice = fitted(choice, rows, columns if has_fixed_pixels else 1)
+    # The code has the distance between a tile's pixels too. If that is free, a tile is one pixel wide.
+    has_fixed_distance = not any(is_free(view.strides[2]) for view in tensors)
+    tiled_columns = columns if has_fixed_distance else 1
+    typical, instructions = choose(layer, rows, tiled_columns)
+    choice, all_filters = fitted(typical, rows, tiled_columns), filters(typical.tile)
+    tile, block, schedule, fused = choice
 
     starts = overlapping_starts(fused * channels, block.valid)
     lanes = (starts[:, None] + np.minimum(block.channels(), block.valid - 1)) % channels
-    packed, excess = _pack(lowering, plan, choice, arrangements, lanes)
+    packed, excess = pack(lowering, plan, block, all_filters, lanes)
     offsets = [starts * x.dtype.itemsize, np.arange(len(starts)) * packed[0].nbytes]
     offsets += [starts * (view.byte_strides[3] if fused == 1 else view.dtype.itemsize) for view in tensors]
     corners = x.strided(tensors[0].shape, list(map(operator.mul, x.strides, (1, *strides, 1))))
+    cached_tiles = _cached_tiles(layer, typical, x.byte_strides[2])
     tiles = _tiles(layer, choice, [corners, *tensors], cached_tiles, lowering.options.threads)
 
-    pixel_bytes = tuple(view.byte_strides[2] * fused if has_fixed_pixels else 0 for view in tensors)
-    kernel = Depthwise(tile, block, schedule, arrangements, excess, x.byte_strides[2], pixel_bytes, results.epilogue)
+    pixel_bytes = tuple(view.byte_strides[2] * fused if has_fixed_distance else 0 for view in tensors)
+    kernel = Depthwise(tile, block, schedule, all_filters, excess, x.byte_strides[2], pixel_bytes, results.epilogue)
     arguments = results.arguments(x, constant_address(packed), results.blocks(lanes, offsets), tiles)
     arguments["row_bytes"] = x.byte_strides[1] * dilations[0]
     epilogue_cycles = channels / target.lanes(mac.accumulator) * vector_cycles(results.epilogue.expression) / 2

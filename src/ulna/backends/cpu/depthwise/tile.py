@@ -40,12 +40,12 @@ class Product(NamedTuple):
 
 
 def _runs(start: int, count: int, depth: int, limit: int) -> list[list[int]]:
-    """The fewest runs of `depth` positions that cover `count` from `start`. The one before `limit` repeats at the end.
+    """The fewest runs of `depth` positions that cover `count` from `start`. None reaches `limit`: the last repeats.
 
     Where there are places to spare, the runs start at round positions, so that neighbours have them in common.
     """
     spare = -count % depth
-    alignment = 1 << (spare + 1).bit_length() - 1
+    alignment = 1 << ((spare + 1).bit_length() - 1)  # the largest power of two that adds no run
     firsts = range(start - start % alignment, start + count, depth)
     return [[min(first + i, limit - 1) for i in range(depth)] for first in firsts]
 
