@@ -104,7 +104,7 @@ class Gemm:
         weights = function.variable(block.weights)
 
         def add_trip(span: int, offset: Vec, own_weights: Pointer) -> Pointer:
-            starts = [row + offset for row in listed]
+            starts = [row + offset for row in listed]  # the constants come last, so that loads can take them in
             xs = [start + row * spacing.stride for start in starts for row in range(spacing.rows)]
             return microkernel.accumulate(walk, Trip(span, offset, xs, own_weights), accumulators)
 

@@ -13,7 +13,7 @@ product. In the end neighbouring lanes are added, which makes one register of re
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from ulna.backends.cpu.kernels.tiled import Accumulator, Epilogue, EpilogueEmitter, Walk
+from ulna.backends.cpu.kernels.tiled import Accumulator, Epilogue, Walk
 from ulna.backends.cpu.lower.lowering import Lowering
 from ulna.backends.cpu.matmul.microkernel import Accumulators, Tile, Trip, Weights, Work, may_reorder
 from ulna.backends.cpu.matmul.outer_product import OuterProduct
@@ -24,8 +24,10 @@ from ulna.jit.values import I32, I64, U32, Pointer, Vec
 _LANES = 16
 """Narrower registers waste less, and have no single instruction that gathers two registers' even lanes."""
 _HALF = _LANES // 2
-_UNROLL = 2
-_LONGEST_UNROLLED_RUN = 8
+_MOST_CHANNELS = 256
+"""In a wider layer, half a vector of padding is less than the lanes cost to add."""
+_TRIP, _LONGEST_TRIP = 4, 16
+"""In K iterations. A run that is no longer than the second is one trip."""
 _ADDING_CYCLES = 1.0
 """For one register of results."""
 
@@ -44,7 +46,8 @@ class HalfVectors(OuterProduct):
         if not super().applies(lowering, problem) or lowering.target.lanes(problem.mac.accumulator) != _LANES:
             return False
         has_odd_half = -(-problem.channels // _HALF) % 2 == 1
-        return (has_odd_half or problem.channels <= _LANES) and may_reorder(lowering, problem)
+        may_gain = problem.channels <= (_MOST_CHANNELS if has_odd_half else _LANES)
+        return may_gain and may_reorder(lowering, problem)
 
     @classmethod
     def tiles(cls, target: Target, mac: Mac, work: Work) -> Iterator[Tile]:
@@ -61,11 +64,11 @@ class HalfVectors(OuterProduct):
     @classmethod
     def for_tile(cls, lowering: Lowering, problem: Problem, tile: Tile, epilogue: Epilogue) -> Self:
         mac = problem.mac
-        iterations, trip = problem.runs.iterations(mac.depth), 2 * _UNROLL
-        if iterations <= 2 * _LONGEST_UNROLLED_RUN:
+        iterations = problem.runs.iterations(mac.depth)
+        if iterations <= _LONGEST_TRIP:
             counts = [iterations]
         else:
-            counts = [trip, iterations % trip] if iterations % trip else [trip]
+            counts = [_TRIP, iterations % _TRIP] if iterations % _TRIP else [_TRIP]
         spans, valid = tuple(count * mac.depth for count in counts), min(tile.channels, problem.channels)
         is_one_trip = problem.runs.count == 1 and counts == [iterations]
         return cls(mac, tile.rows, tuple(range(tile.channels)), valid, spans, mac.w, is_one_trip)
@@ -123,4 +126,4 @@ class HalfVectors(OuterProduct):
                 registers.append(Accumulator(_added(pair[0][-1], pair[-1][-1]), both, whole * _LANES))
             if lower:
                 registers += reversed(lower[0])
-        EpilogueEmitter(walk, self.mac.accumulator, self.lane_channels, self.valid).emit(registers)
+        self._emitter(walk).emit(registers)

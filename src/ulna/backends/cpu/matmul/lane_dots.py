@@ -65,6 +65,7 @@ def _words(start: Pointer, count: int) -> Vec:
 class LaneDots(OuterProduct):
     name: ClassVar[str] = "gemm_lane_dots"
     max_vectors: ClassVar[int] = 16
+    has_spare_registers: ClassVar[bool] = True
 
     @classmethod
     def applies(cls, lowering: Lowering, problem: Problem) -> bool:

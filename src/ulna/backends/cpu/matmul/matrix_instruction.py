@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, Self
 
-from ulna.backends.cpu.kernels.tiled import Accumulator, Epilogue, EpilogueEmitter, Walk
+from ulna.backends.cpu.kernels.tiled import Accumulator, Epilogue, Walk
 from ulna.backends.cpu.lower.lowering import Lowering
 from ulna.backends.cpu.matmul.microkernel import FMA_LATENCY, Tile
 from ulna.backends.cpu.matmul.outer_product import OuterProduct, XFactor
@@ -39,6 +39,7 @@ class MatrixInstruction(OuterProduct):
     """Whether the epilogue works on the squares. Their rows are cheaper to part once they are narrowed."""
 
     name: ClassVar[str] = "gemm_mmla"
+    has_spare_registers: ClassVar[bool] = True
 
     @classmethod
     def applies(cls, lowering: Lowering, problem: Problem) -> bool:
@@ -80,7 +81,7 @@ class MatrixInstruction(OuterProduct):
             return
         pixels = [walk.pixel(row) for row in range(self.rows)]
         pairs = list(zip(pixels[::2], pixels[1::2], strict=True))
-        emitter = EpilogueEmitter(walk, self.mac.accumulator, self.lane_channels, self.valid, has_spare_registers=True)
+        emitter = self._emitter(walk)
         for first in range(0, len(sums[0]), _SQUARES_TOGETHER):
             for squares, pair in zip(sums, pairs, strict=True):
                 numbered = enumerate(squares[first : first + _SQUARES_TOGETHER], first)

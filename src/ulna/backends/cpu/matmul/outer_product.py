@@ -49,6 +49,7 @@ _SMALL_TILE = 12
 """With no more accumulators than this, the loop's own instructions count, and it is unrolled further."""
 _TILE_OVERHEAD_CYCLES = 8
 _FEW_ACCUMULATORS = 4
+"""So few can't keep the multipliers busy."""
 _SHORT_RUN = 16
 """In K iterations."""
 
@@ -91,6 +92,8 @@ class OuterProduct(Microkernel):
     """Whether a trip takes all of K, so that there is no loop."""
 
     max_vectors: ClassVar[int] = 8
+    has_spare_registers: ClassVar[bool] = False
+    """For `EpilogueEmitter`."""
 
     @classmethod
     def applies(cls, lowering: Lowering, problem: Problem) -> bool:
@@ -200,7 +203,7 @@ class OuterProduct(Microkernel):
         return part_of_register(weights, self.stored, vector, elements, vectors, self.mac.w)
 
     def accumulate(self, walk: Walk, trip: Trip, accumulators: Accumulators) -> Pointer:
-        """A few accumulators would wait on their own results. Integers add in any order, so trips can overlap."""
+        """Integers add in any order. So a few accumulators start each trip from zero, and trips overlap."""
         is_vnni = self.mac.accumulator == I32 and walk.target.accumulates(self.mac) and not walk.target.multiplies_lanes
         if not is_vnni or self.is_one_trip or sum(map(len, accumulators)) > _FEW_ACCUMULATORS:
             return self._add_trip(walk, trip, accumulators)
@@ -241,6 +244,8 @@ class OuterProduct(Microkernel):
         ]
         # `narrowing_order` mixes the channels of 1, 2 or 4 registers.
         together = next(count for count in (1, 2, 4) if max(self.order[: count * lanes]) < count * lanes)
-        has_spare = has_lane_dots(walk.target, self.mac)
-        emitter = EpilogueEmitter(walk, self.result_type, self.order, self.valid, has_spare_registers=has_spare)
-        emitter.emit(registers, together)
+        self._emitter(walk).emit(registers, together)
+
+    def _emitter(self, walk: Walk) -> EpilogueEmitter:
+        channels, has_spare = self.lane_channels, self.has_spare_registers
+        return EpilogueEmitter(walk, self.result_type, channels, self.valid, has_spare_registers=has_spare)
