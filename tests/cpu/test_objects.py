@@ -183,7 +183,7 @@ def test_two_runs_at_once_each_on_three_threads(target, tmp_path, monkeypatch):
 def test_supported_tells_a_lesser_cpu(target, precision, cpu, supported, tmp_path):
     is_arm = target in CROSS_TARGETS
     if not is_arm and platform.machine() != "x86_64":
-        pytest.skip("needs an x86 machine")
+        pytest.skip("needs x86-64 Linux")
     if not shutil.which(qemu := "qemu-arm" if target == "armv7" else "qemu-aarch64" if is_arm else "qemu-x86_64"):
         pytest.skip(f"needs {qemu}, which scripts/setup-arm installs")
     write_object(tmp_path, "m", graph_of(lambda b, x: b.add(x, 1), tensor([9])), target, precision=precision)

@@ -215,7 +215,8 @@ def test_a_pickle_keeps_the_option():
 
 def test_the_commands(tmp_path):
     output_of(main, "compile", INT8, "-o", tmp_path / "digits", "--shared", "--rounding", "tflite")
-    assert_exact(INT8, ulna.open_library(tmp_path / "libdigits.so"), pictures())
+    (library,) = (path for path in tmp_path.iterdir() if path.suffix in (".so", ".dylib", ".dll"))
+    assert_exact(INT8, ulna.open_library(library), pictures())
     assert "seven" in output_of(main, "run", INT8, SEVEN, "--rounding", "tflite")
     output_of(main, "compare", INT8, "-a", "CpuRef,tflite", "-b", "tflite", "--tolerance", 0)
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from tests.support.commands import ROOT, complaint_of
 from tests.support.onnx_models import written
 
-tokenizers = pytest.importorskip("tokenizers", minversion="1")
+tokenizers = pytest.importorskip("tokenizers", minversion="1", exc_type=ImportError)  # Wine 8 can't load its DLL
 pytest.importorskip("jinja2")
 
 WORDS = ["end", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
