@@ -99,3 +99,12 @@ def test_suppression_among_ties_and_special_scores(check, boxes, min_score):
 @pytest.mark.parametrize(("dtype", "stride"), [(np.uint8, 5), (np.float32, 7)])
 def test_the_maximum_of_a_few_channels(check, dtype, stride):
     check(lambda b, x: b.reduce("max", x, [1]), image([67, stride], dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.float32])
+def test_many_short_copies(check, dtype):
+    def joined(b, *parts):
+        whole = b.concat(parts, 0)
+        return [b.slice(whole, 0, range(start, start + 70)) for start in range(9)]
+
+    check(joined, *(image([size], dtype) for size in (9, 15, 16, 17, 31, 63, 64, 65, 128, 129)))

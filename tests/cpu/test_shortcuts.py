@@ -110,4 +110,4 @@ def test_a_scatter_works_in_place_but_spares_what_others_read():
         return b.apply(ScatterND(), b.concat([old, new], 0), rows, new), b.add(new, 1)
 
     _, steps = checked(graph_of(shift_rows, tensor([3, 32]), tensor([40, 32])))
-    assert len(steps) == 5  # `abs`, a copy of each part, the scatter and the sum
+    assert len(steps) == 4  # `abs`, the copies of both parts, the scatter and the sum

@@ -22,6 +22,7 @@ MEANINGS = {
     "winogradinput": "Transforms the input for Winograd's method, which needs fewer products",
     "winogradoutput": "Turns the products of Winograd's method into the output",
     "loopnest": "Elementwise arithmetic or a copy, such as the padding before a convolution",
+    "shortcopies": "A few short copies, such as those of a streaming model's state",
     "reduction": "Sums or extremes over axes or windows, as in pooling, softmax and normalization",
     "fewterms": "A reduction or a pool of only a few terms",
     "shortsearch": "The position of the extreme among a few values, such as a pixel's best class",

@@ -1,13 +1,15 @@
 """Pointwise groups and data movement. Most movement is only a new view, and costs no step."""
 
 from collections.abc import Sequence
-from itertools import chain
+from functools import partial
+from itertools import chain, groupby
 
 import numpy as np
 
 from ulna.backends.cpu.lower.buffers import slots
 from ulna.backends.cpu.lower.loop_nests import Reducing, add_loop_nest, fill_halo
 from ulna.backends.cpu.lower.lowering import Lowering, computed_view
+from ulna.backends.cpu.lower.short_copies import Copy, add_short_copies, is_short
 from ulna.backends.cpu.views import View
 from ulna.codegen.expression import Encoding, ExpressionBuilder, Number
 from ulna.codegen.fusion import Group
@@ -36,13 +38,31 @@ def pointwise(lowering: Lowering, group: Group, op: Pointwise) -> None:
     finish(lowering, group, lowering.expression())
 
 
+def _is_there(lowering: Lowering, value: Value, destination: View) -> bool:
+    return 0 in destination.shape or (not value.constant and lowering.views[value].holds_the_same(destination))
+
+
 def copy(lowering: Lowering, value: Value, destination: View, storage: Storage | None = None) -> None:
     """Write `value`, broadcast and rounded into `storage`, unless it is there already."""
-    if 0 in destination.shape or (not value.constant and lowering.views[value].holds_the_same(destination)):
+    if _is_there(lowering, value, destination):
         return
     builder, result = lowering.expression(), Value(TensorType(value.shape, storage or value.storage))
     builder.define(result, builder.number(value))
     add_loop_nest(lowering, builder, builder.stored(result, destination.encoding), destination)
+
+
+def _copy_all(lowering: Lowering, copies: Sequence[Copy]) -> None:
+    """As `copy` does each in turn, but short ones that follow one another share a step."""
+    outer_layers = lowering.layers
+    needed = [each for each in copies if not _is_there(lowering, each.value, each.destination)]
+    for are_short, run in groupby(needed, partial(is_short, lowering)):
+        if are_short:
+            add_short_copies(lowering, list(run))
+        else:
+            for each in run:
+                lowering.layers = each.layers
+                copy(lowering, each.value, each.destination, each.storage)
+    lowering.layers = outer_layers
 
 
 def copied(lowering: Lowering, value: Value, encoding: Encoding | None = None) -> View:
@@ -54,11 +74,11 @@ def copied(lowering: Lowering, value: Value, encoding: Encoding | None = None) -
 
 def lower_into(lowering: Lowering, body: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
     """Add the steps of `body`, so that its results end up in `outputs`."""
-    outer_layers, results = lowering.layers, lowering.lower_body(lowering, body, inputs, outputs)
+    results, copies = lowering.lower_body(lowering, body, inputs, outputs), []
     for value, result, output in zip(body.outputs, results, outputs, strict=True):
-        lowering.layers = value.producer.layers if value.producer else outer_layers
-        copy(lowering, lowering.alias(result, value.storage), output)
-    lowering.layers = outer_layers
+        layers = value.producer.layers if value.producer else lowering.layers
+        copies.append(Copy(lowering.alias(result, value.storage), output, value.storage, layers))
+    _copy_all(lowering, copies)
 
 
 def dense(lowering: Lowering, value: Value) -> View:
@@ -129,8 +149,8 @@ def broadcast(lowering: Lowering, group: Group, op: Broadcast) -> None:
 
 def concat(lowering: Lowering, group: Group, op: Concat) -> None:
     node = group.nodes[0]
-    for value, slot in zip(node.inputs, slots(lowering.place(node.output), node), strict=True):
-        copy(lowering, value, slot, node.output.storage)
+    parts = zip(node.inputs, slots(lowering.place(node.output), node), strict=True)
+    _copy_all(lowering, [Copy(value, slot, node.output.storage, lowering.layers) for value, slot in parts])
 
 
 def pad(lowering: Lowering, group: Group, op: Pad) -> None:
