@@ -9,10 +9,10 @@ import numpy as np
 
 from ulna.backends.cpu.kernels.loop_nest import Access, LoopNest
 from ulna.backends.cpu.lower.lowering import Arguments, Label, Lowering, cycles_for, table_for
-from ulna.backends.cpu.views import Address, Buffer, View, grid, merge_axes
+from ulna.backends.cpu.views import Address, View, merge_axes
 from ulna.codegen.expression import ExpressionBuilder
 from ulna.codegen.formulas import is_slow, vector_cycles
-from ulna.extents import deferred, deferred_int, example, is_free, surely_at_least, surely_equal
+from ulna.extents import deferred_int, example, is_free, surely_at_least, surely_equal
 from ulna.ir import Array, DType, Shape
 from ulna.records import record
 
@@ -234,44 +234,3 @@ def add_loop_nest(
         **(reducing.arguments if reducing else {}),
     }
     lowering.add(kernel, count, arguments, all_cycles, ordered=exact, jumps_to=jumps_to)
-
-
-def _gaps(shape: Shape, strides: Shape, offset: int, size: int, itemsize: int) -> Array:
-    """An item of one row for each gap that a view leaves in its buffer of `size` elements."""
-    outer = merge_axes(shape, [strides])
-    run = outer.pop()[0] if outer and outer[-1][1] == (1,) else 1
-    rows = offset + grid([n for n, _ in outer], [stride for _, (stride,) in outer])
-    items = np.ones((len(rows) + 1, 3), np.int32)
-    starts, lengths = items[:, 2], items[:, 1]
-    starts[0], starts[1:] = 0, rows + run
-    lengths[:-1], lengths[-1] = rows - starts[:-1], size - starts[-1]
-    starts *= itemsize
-    return items[lengths > 0]
-
-
-def _gap_width(gaps: Array, limit: int) -> int:
-    """Pads that follow free extents may leave no gap at all."""
-    return power_of_two_within(int(gaps[:, 1].min(initial=limit)))
-
-
-def fill_halo(lowering: Lowering, view: View, fill: Array) -> None:
-    """Write the scalar `fill` to all of the buffer but `view`: to the gaps between the view's rows."""
-    itemsize, widest = view.dtype.itemsize, 2 * lowering.target.lanes(view.dtype)
-    size = view.buffer.size // itemsize
-    gaps = deferred(_gaps, view.shape, view.strides, view.offset, size, itemsize)
-    count, width = deferred_int(len, gaps), deferred_int(_gap_width, gaps, widest, within=(1, widest))
-    builder = lowering.expression()
-    expression = builder.expression(builder.data(fill, view.dtype))
-    kernel = LoopNest(expression, (Access(view.dtype, None, 1),), 1, width, False, lowering.allow_fma)
-    items = Address(Buffer(0, constant=gaps))
-    arguments: Arguments = {
-        "items": items,
-        "tensors": [view.address._replace(offset=0)],
-        "row_bytes": [0],
-        "column_bytes": [0],
-        "parameters": builder.parameters,
-    }
-    is_first_fill = view.buffer not in lowering.filled  # or the step before may be reading another fill
-    cycles = 8 * count + (size - math.prod(view.shape)) // widest
-    lowering.add(kernel, count, arguments, cycles, no_barrier=is_first_fill)
-    lowering.filled.add(view.buffer)

@@ -7,7 +7,8 @@ from itertools import chain, groupby
 import numpy as np
 
 from ulna.backends.cpu.lower.buffers import slots
-from ulna.backends.cpu.lower.loop_nests import Reducing, add_loop_nest, fill_halo
+from ulna.backends.cpu.lower.halo import fill_halo
+from ulna.backends.cpu.lower.loop_nests import Reducing, add_loop_nest
 from ulna.backends.cpu.lower.lowering import Lowering, computed_view
 from ulna.backends.cpu.lower.short_copies import Copy, add_short_copies, is_short
 from ulna.backends.cpu.views import View
