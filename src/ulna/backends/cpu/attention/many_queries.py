@@ -27,6 +27,7 @@ from ulna.backends.cpu.attention.frame import (
     in_vectors,
     multiply_add,
 )
+from ulna.backends.cpu.kernels.transpose import transposed_squares
 from ulna.codegen.transcendentals import exp_of_negative
 from ulna.jit.language import Module
 from ulna.jit.targets import Target
@@ -47,18 +48,6 @@ def _tile_rows(form: Form) -> list[int]:
 
 def scratch_bytes(form: Form, target: Target) -> int:
     return sum(_tile_rows(form)) * _most_vectors(target) * target.vector_bytes
-
-
-def _transposed(rows: Sequence[Vec]) -> list[Vec]:
-    """Of a square. Each round swaps one bit of the row's number with that bit of the lane's."""
-    square, lanes = list(rows), len(rows)
-    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
-        low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
-        high = [lanes + lane if lane & bit else lane + bit for lane in range(lanes)]
-        for row in (row for row in range(lanes) if not row & bit):
-            first, second = square[row], square[row + bit]
-            square[row], square[row + bit] = first.shuffle(low, second), first.shuffle(high, second)
-    return square
 
 
 class ManyQueries(Frame):
@@ -227,7 +216,7 @@ class ManyQueries(Frame):
 
             def load(column: Vec, lanes: int) -> None:
                 loaded = [convert((row + column * dtype.itemsize).load(dtype, lanes)) for row in rows]
-                for i, row in enumerate(_transposed(loaded) if lanes > 1 else [join(loaded)]):
+                for i, row in enumerate(transposed_squares(loaded) if lanes > 1 else [join(loaded)]):
                     (tile.at(column + i) + offset).store(row)
 
             in_vectors(self.function, columns, self.lanes, load)
@@ -240,7 +229,7 @@ class ManyQueries(Frame):
 
             def store(column: Vec, count: int) -> None:
                 results = [sums.at(column + i).load(F32, lanes) * reciprocal for i in range(count)]
-                by_query = _transposed(results) if count > 1 else map(results[0].lane, range(lanes))
+                by_query = transposed_squares(results) if count > 1 else map(results[0].lane, range(lanes))
                 for row, result in zip(rows, by_query, strict=True):
                     (row + column * FLOAT).store(result)
 

@@ -9,19 +9,11 @@ from collections.abc import Iterator, Sequence
 
 from ulna.backends.cpu.fourier.butterflies import Complex, butterfly
 from ulna.backends.cpu.fourier.schedule import MIX, STAGE_WORDS
+from ulna.backends.cpu.kernels.transpose import transposed_squares
 from ulna.jit.language import Module
 from ulna.jit.values import I32, DType, Pointer, Vec, join
 from ulna.native.kernel import ADDRESS, NUMBER, Kernel, Layout
 from ulna.records import record
-
-
-def _transposed(vectors: Sequence[Vec]) -> Sequence[Vec]:
-    """A square of lanes. Each round of interleaving moves one bit of the row's number into the lane's."""
-    count, half = len(vectors), len(vectors) // 2
-    orders = [[start + lane // 2 + lane % 2 * count for lane in range(count)] for start in (0, half)]
-    for _ in range(count.bit_length() - 1):
-        vectors = [vectors[i].shuffle(order, vectors[i + half]) for i in range(half) for order in orders]
-    return vectors
 
 
 @record
@@ -92,7 +84,7 @@ class _Emitter:
         reads, given = kernel.number("reads"), kernel.number("given")
         for column, width in self._pieces(given):
             pieces = [(start + column * self.itemsize).load(dtype, width) for start in starts]
-            for place, vector in enumerate(_transposed(pieces) if width > 1 else [join(pieces)]):
+            for place, vector in enumerate(transposed_squares(pieces) if width > 1 else [join(pieces)]):
                 (block + (column + place) * self.vector_bytes).store(vector)
         with function.when(given < reads), function.loop(reads, start=given) as column:
             (block + column * self.vector_bytes).store(function.constant(0, dtype).spread(self.spec.lanes))
@@ -108,7 +100,7 @@ class _Emitter:
                 first = block + plane * self.vector_bytes + column * step
                 # Adding zero clears the sign of a zero, which would turn the phase of an empty bin.
                 vectors = [self._vector(first + step * place) + 0 for place in range(width)]
-                pieces = _transposed(vectors) if width > 1 else map(vectors[0].lane, range(len(rows)))
+                pieces = transposed_squares(vectors) if width > 1 else map(vectors[0].lane, range(len(rows)))
                 for start, piece in zip(starts, pieces, strict=True):
                     (start + column * self.itemsize).store(piece)
 

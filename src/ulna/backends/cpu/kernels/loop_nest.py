@@ -37,20 +37,6 @@ class Access(NamedTuple):
     column: int | None
 
 
-def transposed_squares(rows: Sequence[Vec]) -> Sequence[Vec]:
-    """The vectors are the rows of squares that lie side by side, and whose side is a power of two.
-
-    Each round alternates the elements of two rows' halves, which is one instruction within 16 bytes.
-    """
-    side, lanes = len(rows), rows[0].lanes
-    half = side // 2
-    low = [other + square + i for square in range(0, lanes, side) for i in range(half) for other in (0, lanes)]
-    for _ in range(half.bit_length()):
-        pairs = zip(rows[:half], rows[half:], strict=True)
-        rows = [first.shuffle((i + shift for i in low), second) for first, second in pairs for shift in (0, half)]
-    return rows
-
-
 @record
 class Tile:
     """A tensor's `height` × `width` elements at one position of the loops, as lanes in row-major order."""

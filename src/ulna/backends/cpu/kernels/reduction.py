@@ -25,7 +25,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulna.backends.cpu.kernels.loop_nest import Body, Evaluate, LoopNest, Tile, transposed_squares
+from ulna.backends.cpu.kernels.loop_nest import Body, Evaluate, LoopNest, Tile
+from ulna.backends.cpu.kernels.transpose import transposed_squares
 from ulna.codegen.formulas import FORMULAS
 from ulna.jit.language import Function
 from ulna.jit.values import F32, F64, I32, DType, Vec, join

@@ -10,16 +10,15 @@ import numpy as np
 
 from ulna.backends.cpu.kernels.reduction import across_lanes
 from ulna.backends.cpu.kernels.tiled import Accumulator, Epilogue, EpilogueEmitter, Walk
+from ulna.backends.cpu.kernels.transpose import transposed_squares
 from ulna.backends.cpu.matmul.sparse.packing import OFFSET_BYTES, WEIGHT_BYTES, trip_bytes
 from ulna.jit.language import Module
 from ulna.jit.targets import Mac
-from ulna.jit.targets.portable import SEGMENT, interleave_order
 from ulna.jit.values import BOOL, F32, I32, U16, Pointer, Vec, join
 from ulna.native.kernel import ADDRESS, NUMBER, Kernel, Layout
 from ulna.native.steps import Word
 from ulna.records import record
 
-_SEGMENT_LANES = SEGMENT // F32.itemsize
 _PREFETCH_DISTANCE = 512
 
 
@@ -41,29 +40,6 @@ class Stage(NamedTuple, Generic[Word]):
     rows: Word
     """How many rows of the panel are filled or multiplied."""
     weight_bytes: Word
-
-
-def _transposed(registers: Sequence[Vec]) -> list[Vec]:
-    """`n` registers hold squares of `n` × `n` side by side, with a row in each register. Each square is transposed.
-
-    Two rounds of interleaving do that within each segment. What remains is to move whole segments.
-    """
-    lanes, result = registers[0].lanes, []
-    low, high = (interleave_order(lanes, F32, is_high) for is_high in (False, True))
-    for first in range(0, len(registers), _SEGMENT_LANES):
-        a, b, c, d = registers[first : first + _SEGMENT_LANES]
-        for half in (low, high):
-            even, odd = a.shuffle(half, c), b.shuffle(half, d)
-            result += [even.shuffle(low, odd), even.shuffle(high, odd)]
-    distance = _SEGMENT_LANES
-    while distance < len(registers):
-        lower = [lane + lanes - distance if lane & distance else lane for lane in range(lanes)]
-        upper = [lane + distance for lane in lower]
-        for number in (n for n in range(len(registers)) if not n & distance):
-            a, b = result[number], result[number + distance]
-            result[number], result[number + distance] = a.shuffle(lower, b), a.shuffle(upper, b)
-        distance *= 2
-    return result
 
 
 @record
@@ -172,7 +148,7 @@ class _Emitter:
             pixels = [(walk.x(pixel) + row * F32.itemsize).load(F32, width) for pixel in range(self._lanes)]
             registers = [join(pixels[first::width]) for first in range(width)]
             total.set(total.get() + _sum(registers))
-            for number, register in enumerate(_transposed(registers)):
+            for number, register in enumerate(transposed_squares(registers)):
                 (place + row * self._row_bytes + number * self._row_bytes).store(register)
         return across_lanes(total.get() * 0, add).equals(0)
 
@@ -219,7 +195,9 @@ class _Emitter:
         walk, width, lanes = self._walk, self._spec.y_block, self._lanes
         bias = walk.columns.load(F32, lanes)
         with self._each_vector(sums) as place:
-            vectors = _transposed([(place + channel * self._row_bytes).load(F32, lanes) for channel in range(width)])
+            vectors = transposed_squares(
+                [(place + channel * self._row_bytes).load(F32, lanes) for channel in range(width)]
+            )
             epilogue = EpilogueEmitter(walk, F32, lane_channels(width, lanes), width)
             for first, vector in enumerate(vectors):
                 epilogue.emit([Accumulator(vector + bias, tuple(map(walk.pixel, range(first, lanes, width))), 0)])
