@@ -75,7 +75,7 @@ def n_bits(x, columns, bits=4, size=32, zeros=None, groups=None, bias=False, giv
         ((3, 64), {"groups": [0] * 32 + [1] * 32}),
         ((3, 64), {"groups": [1, 0] * 32}),
         ((3, 64), {"given": np.asarray}),
-        ((3, 64), {"given": lambda weights: Fixed(weights[:0]), "bias": True}),
+        pytest.param((3, 64), {"given": lambda weights: Fixed(weights[:0]), "bias": True}, id="no weights"),
     ],
     ids=str,
 )
