@@ -16,7 +16,7 @@ from ulna.memory.allocation import (
 from ulna.memory.blocks import ArenaPlan, Block, Strategy, peak_live
 from ulna.memory.lifetimes import lifetimes
 from ulna.memory.planning import find_strategy, plan_arena
-from ulna.memory.pool import Pool
+from ulna.memory.slabs import SlabAllocator
 from ulna.memory.strategies import STRATEGIES
 
 __all__ = [
@@ -25,7 +25,7 @@ __all__ = [
     "Allocator",
     "ArenaPlan",
     "Block",
-    "Pool",
+    "SlabAllocator",
     "Strategy",
     "address_of",
     "aligned",

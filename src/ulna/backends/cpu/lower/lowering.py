@@ -18,7 +18,7 @@ from ulna.codegen.expression import Encoding, ExpressionBuilder
 from ulna.extents import Deferred, Extent, as_integer, deferred, is_free
 from ulna.ir import Array, DType, Graph, Storage, TensorType, Value
 from ulna.jit.targets import Mac, Target
-from ulna.memory import ALIGNMENT, Pool, allocate
+from ulna.memory import ALIGNMENT, SlabAllocator, allocate
 from ulna.native.kernel import ADDRESS, NUMBER, Kind, StepRoutine
 
 CYCLES_PER_NANOSECOND = 3
@@ -128,7 +128,7 @@ class Lowering:
     """Packed weights and tables. They serve every plan, and last while a plan uses them."""
     shares_weights: bool = False
     """Whether the weights are too large to pack twice, and plans for other numbers of rows may need them."""
-    weight_memory: Pool = field(default_factory=Pool)
+    weight_memory: SlabAllocator = field(default_factory=SlabAllocator)
     on_packed: OnPacked | None = None
     streams: Mapping[Hashable, Address] = field(default_factory=dict)
     """Where the positions of random streams are kept, if not in this process's own `Stream` objects."""

@@ -5,11 +5,11 @@ from numpy.typing import NDArray
 
 from ulna.memory.allocation import ALIGNMENT, address_of, allocate
 
-_UNPOOLED_BYTES = 4 * 2**20
+_BYTES_BEFORE_SLABS = 4 * 2**20
 _SMALLEST_SLAB, _LARGEST_SLAB = 32 * 2**20, 256 * 2**20
 
 
-class Pool:
+class SlabAllocator:
     """An allocator that, after its first few megabytes, cuts one array after another from large slabs.
 
     NumPy asks Linux for huge pages only for large arrays. They take far fewer faults to fill, and fewer TLB misses to
@@ -21,7 +21,7 @@ class Pool:
 
     def __call__(self, size: int, alignment: int = ALIGNMENT) -> NDArray[np.uint8]:
         self._total += size
-        if self._total <= _UNPOOLED_BYTES:
+        if self._total <= _BYTES_BEFORE_SLABS:
             return allocate(size, alignment)
         start = -address_of(self._rest) % alignment
         if start + size > self._rest.size:
