@@ -68,13 +68,13 @@ class _Fit(NamedTuple):
 def _sliding(layer: Layer, height: int) -> _Fit | None:
     """If the inputs of a column of outputs fit. A float's chain of sums would have too long a latency."""
     target, mac = layer.target, layer.mac
-    if mac.accumulator.kind == "f" or target.registers < 32:
+    if mac.accumulator.kind == "f":
         return None
     groups = len({product.taps for product in products(layer.tile(height, 1))})
     if not target.multiplies_lanes:
-        # The weights are operands in memory. The bias and the scales leave room for three groups, or for six if
-        # the strides are 2, since then few of them are needed again.
-        room = 6 if layer.strides == (2, 2) and height == 2 else 3
+        # The weights are operands in memory, so there is room for three groups. With 32 registers six will fit if the
+        # strides are 2, since then few of them are needed again.
+        room = 6 if target.registers == 32 and layer.strides == (2, 2) and height == 2 else 3
         if mac.depth == 4 and groups <= room:
             return _Fit(Schedule(slides=True, together=1), target.lanes(mac.x), _SLIDING_PIXELS)
         return None
@@ -100,7 +100,7 @@ def _streaming(layer: Layer, height: int) -> _Fit | None:
         open_rows = min(height, -(-rows // layer.strides[0]))
         weight_registers = min((height - 1) * layer.strides[0] + 1, rows) * columns
         pixels = (target.registers - 3 - weight_registers) // open_rows
-        if pixels * height >= min(sum_registers, _MAX_PIXELS):
+        if pixels >= 4 and pixels * height >= min(sum_registers, _MAX_PIXELS):
             return _Fit(keeps_weights, lanes, pixels)
     if height > 1:
         return None
@@ -144,11 +144,11 @@ def _tile_instructions(layer: Layer, choice: Choice, groups: int) -> float:
         input_rows += input_rows % 2  # they are interleaved in pairs
     input_columns = min((tile.pixels - 1) * column_step + (columns - 1) * tile.dilation + 1, tile.pixels * columns)
     each_input = 1 + math.log2(tile.depth) * parts / tile.depth  # a load, and its share of the interleaving
-    if block.strips > 1 or block.spacing:
-        each_input += 2
+    pieces = block.strips * (1 if target.has_masks else block.valid.bit_count())  # of each load and store
+    each_input += 2 * (pieces - 1 + (block.spacing is not None))
     if layer.channels * block.mac.x.itemsize % block_bytes:  # some loads and stores cross the edge of a cache line
         each_input += 0.7 * block_bytes / ALIGNMENT
-    each_output = (groups + 3) * parts + block.strips  # the products, the epilogue and the stores
+    each_output = (groups + 3) * parts + pieces  # the products, the epilogue and the stores
     start = 10 + groups * parts
     return start + tile.height * tile.pixels * each_output + input_rows * input_columns * each_input
 
