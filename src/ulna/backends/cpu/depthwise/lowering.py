@@ -55,8 +55,10 @@ def _cached_tiles(layer: Layer, choice: Choice, pixel_bytes: int) -> int:
     block, itemsize = choice.block, layer.mac.x.itemsize
     if block.valid * itemsize == ALIGNMENT and pixel_bytes % ALIGNMENT == 0:  # they share none
         return _LONGEST_CHUNK
-    # A block touches two lines of a pixel at most, but pixels a power of two apart can use only some of the sets.
-    touched_bytes = min(max(2 * ALIGNMENT, pixel_bytes & -pixel_bytes), layer.channels * itemsize)
+    touched_bytes = layer.channels * itemsize  # floats wait on memory, which is quickest read a whole pixel at a time
+    if layer.mac.accumulator.kind != "f":
+        # A block touches two lines of a pixel at most, but pixels a power of two apart can use only some of the sets.
+        touched_bytes = min(max(2 * ALIGNMENT, pixel_bytes & -pixel_bytes), touched_bytes)
     input_rows = (choice.tile.height - 1) * layer.strides[0] + layer.window[0]
     cached_bytes = 2 * _CACHED_BYTES if layer.target.multiplies_lanes else _CACHED_BYTES
     return max(cached_bytes // (input_rows * choice.columns * layer.strides[1] * touched_bytes), 1)
