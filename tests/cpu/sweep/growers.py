@@ -212,6 +212,13 @@ class Layers(Grower):
             widened = b.pad(x, [*[(0, 0)] * (x.rank - 1), (0, extra)], fill=dice.pick(0, 0, 1))
             return b.add(filtered(Conv(centred(size)), channels + extra, channels), widened)
 
+        def in_other_types():
+            """An epilogue whose operands have elements of several sizes."""
+            y = filtered(Conv(window), outputs, channels)
+            kept = b.select(constant(dice.rng.random(y.shape[-1]) < 0.8), y, 0)
+            steps = constant(dice.rng.integers(-2, 3, y.shape[-1]), dice.pick(np.int8, np.int16, np.int64))
+            return b.cast(b.add(b.cast(kept, np.float64), b.cast(steps, np.float64)), np.float32)
+
         def centred(size):
             return Window((size,) * rank, (1,) * rank, (1,) * rank, ((size // 2,) * 2,) * rank)
 
@@ -241,6 +248,7 @@ class Layers(Grower):
             lambda: b.map("pow", b.add(b.map("abs", x), 0.5), dice.pick(-0.75, 0.3, 1.5)),
             lambda: with_residual(dice.pick(1, 4, 16)),
             depth_to_space,
+            in_other_types,
         ]
         activated = [lambda layer=layer: stored(b.clamp(layer(), dice.pick(0, -np.inf))) for layer in layers]
         if self.only_layers:
