@@ -30,6 +30,8 @@ from ulna.ops.checks import require
 
 PLAIN_TYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "float16", "float32", "float64"]
 _MOST_ELEMENTS = 150_000
+_OUTERMOST = 0
+"""In place of a body's seed."""
 
 
 class Step(NamedTuple):
@@ -39,12 +41,6 @@ class Step(NamedTuple):
     """Its operands' places among the values so far."""
     kind: int
     """Its place in the list of steps."""
-
-
-def fixed(extent):
-    """Rules out a step that would pin an extent."""
-    require(not is_free(extent), "the extent is free")
-    return int(extent)
 
 
 def _spread_over(count, extent):
@@ -75,7 +71,7 @@ class Grower:
         self.liking = dice.rng.random(64) ** dice.pick(0, 4, 12)  # favourite steps meet each other more often
         self.flag, self.depth, self._chosen = None, 0, {}
 
-    def grow(self, b, values, count, seed=0):
+    def grow(self, b, values, count, seed=_OUTERMOST):
         """The values, with about `count` more, and the places of those that no step reads."""
         values, given = list(values), len(values)
         if seed in self._chosen:
@@ -85,6 +81,11 @@ class Grower:
             self._chosen[seed] = self._choose(b, values, count, Dice([self.seed, seed], self.style))
         read = {place for step in self._chosen[seed] for place in (step.first, step.second)}
         return values, [place for place in range(given, len(values)) if place not in read]
+
+    def fixed(self, extent):
+        """A step that would pin an extent is not chosen."""
+        require(not is_free(extent) or _OUTERMOST in self._chosen, "the extent is free")
+        return int(extent)
 
     def output(self, b, value):
         return value
@@ -190,22 +191,22 @@ class Layers(Grower):
             storage = dice.storage()
             if storage.quantization and y.rank and not dice.between(0, 15):
                 own_axis = dice.between(0, y.rank - 1)
-                require(extent := fixed(y.shape[own_axis]), "there is no slice to give a scale")
+                require(extent := self.fixed(y.shape[own_axis]), "there is no slice to give a scale")
                 scales = storage.quantization.scale * dice.rng.uniform(1, 2, extent)
                 storage = Storage(storage.dtype, Quantization(scales, storage.quantization.zero_point, own_axis))
             return b.convert(y, storage)
 
         def weighted(op, shape, axis):
-            require(0 < fixed(channels) <= 100, "the weights would be empty or large")
+            require(0 < self.fixed(channels) <= 100, "the weights would be empty or large")
             return b.apply(
-                op, x, *_weights(self.seed, self.style, tuple(map(fixed, shape)), axis)[: dice.pick(1, 2, 2)]
+                op, x, *_weights(self.seed, self.style, tuple(map(self.fixed, shape)), axis)[: dice.pick(1, 2, 2)]
             )
 
         def filtered(op, outputs, depth):
             return weighted(op, (outputs, *op.window.size, depth), 0)
 
         def small(shape):
-            kind = dice.tensor(map(fixed, shape), 0.25)
+            kind = dice.tensor(map(self.fixed, shape), 0.25)
             return constant(random_array(kind, dice.rng), quantization=kind.quantization)
 
         def with_residual(extra):
@@ -225,15 +226,17 @@ class Layers(Grower):
         def depth_to_space():
             require(x.rank == 4, "it is no image")
             batch, height, width, _ = x.shape
-            blocks = b.transpose(b.reshape(x, (batch, height, width, 2, 2, fixed(channels) // 4)), (0, 1, 3, 2, 4, 5))
+            blocks = b.transpose(
+                b.reshape(x, (batch, height, width, 2, 2, self.fixed(channels) // 4)), (0, 1, 3, 2, 4, 5)
+            )
             return b.reshape(blocks, (batch, 2 * height, 2 * width, channels // 4))
 
         halves = Window((2,) * rank, (2,) * rank, (1,) * rank, ((0, 0),) * rank)
         resized = (x.shape[0], *(dice.pick(2 * n, 2 * n, n + 1) for n in x.shape[1:-1]), channels)
         layers = [
             *[lambda: filtered(Conv(window), outputs, channels)] * 5,
-            *[lambda: filtered(Conv(window, fixed(channels)), channels * dice.pick(1, 1, 1, 2), 1)] * 3,
-            lambda: filtered(Conv(window, 2), 12, max(fixed(channels) // 2, 1)),
+            *[lambda: filtered(Conv(window, self.fixed(channels)), channels * dice.pick(1, 1, 1, 2), 1)] * 3,
+            lambda: filtered(Conv(window, 2), 12, max(self.fixed(channels) // 2, 1)),
             lambda: filtered(TransposedConv(dice.pick(window, halves)), outputs, channels),
             lambda: weighted(MatMul(), (channels, outputs), 1),
             lambda: b.div(b.matmul(x, b.move_axis(other, -1, -2)), channels + 1),
