@@ -241,6 +241,10 @@ def choose(lowering: Lowering, plan: AccumulationPlan, op: Conv) -> Choice | Non
     tiling, threads = _tiling((images, *image), axes, op), lowering.options.threads
     if not tiling.fits:
         return None
+    # Bytes gain only half as much, and lose that if the tiles are too few to share. Their sums are the same either way.
+    are_bytes = plan.mac.x.itemsize == 1
+    if are_bytes and threads > 1 and not is_free(tiling.tiles) and tiling.tiles < _MIN_SHARE_TILES * threads:
+        return None
     plan = plan.in_words()
 
     # If the filters are the bulk of the traffic, each thread should read only some of them.
