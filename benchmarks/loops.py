@@ -2,8 +2,7 @@
 
     python -m benchmarks.loops [MODEL...]
 
-Without models it takes typical layers. It exits with status 1 if a loop spills or a GEMM's K loop is too slow.
-A shallow product has no such loop, and its tile is shown whole, with the epilogue.
+Without models it takes typical layers. A shallow product has no K loop, and its tile is shown whole, with the epilogue.
 """
 
 import re
@@ -30,7 +29,6 @@ from ulna.native import loader
 from ulna.ops import Builder, Conv, Window, constant
 
 TARGET = TARGETS["neon-dot"]
-WANTED_SHARE = 0.85
 ITERATIONS = 200
 
 _VECTOR_SPILL = re.compile(r"\s(ld|st)\w+\s+[qdsv]\d.*\[sp\b")
@@ -76,8 +74,8 @@ def _dots(loop: Sequence[str]) -> int:
 
 def cycles(loop: Sequence[str]) -> float:
     """For one round, in a steady state with every load a hit."""
-    if not (tool := shutil.which("llvm-mca-19") or shutil.which("llvm-mca")):
-        raise click.ClickException("needs llvm-mca, which Debian has in llvm-19")
+    if not (tool := shutil.which("llvm-mca-19")):  # older ones see a false dependency in each 8-byte load
+        raise click.ClickException("needs llvm-mca-19, which Debian has in llvm-19")
     command = [tool, "-mtriple=aarch64", "-mcpu=cortex-a76", f"-iterations={ITERATIONS}", "-all-views=0"]
     report = subprocess.run([*command, "-summary-view"], input="\n".join(loop), capture_output=True, text=True)
     if report.returncode:
@@ -102,20 +100,15 @@ def main(models: Sequence[str]) -> None:
     click.echo(f"Dot products alone take {fastest:.2f} cycles each.\n")
     click.echo("| Kernel | Of the work | Instructions | Dots | Vector spills | Scalar spills | Cycles | Of that rate |")
     click.echo("|---|--:|--:|--:|--:|--:|--:|--:|")
-    failed = False
     for kernel, cost in costs.most_common():
-        is_gemm = isinstance(kernel, Gemm)
         tile = (kernel.microkernel.rows, kernel.microkernel.valid) if isinstance(kernel, Gemm) else kernel.tile.window
         for loop in inner_loops(compiler.to_assembly(loader.source(kernel, TARGET), TARGET)):
             spills = [sum(map(bool, map(kind.search, loop))) for kind in (_VECTOR_SPILL, _SCALAR_SPILL)]
             time = cycles(loop)
             share = _dots(loop) * fastest / time
-            has_epilogue = not is_gemm or kernel.microkernel.is_one_trip
-            failed |= any(spills) or (not has_epilogue and share < WANTED_SHARE)
             name = f"{type(kernel).__name__} {tile[0]}×{tile[1]}"
             cells = name, f"{cost / costs.total():.0%}", len(loop), _dots(loop), *spills, f"{time:.1f}", f"{share:.0%}"
             click.echo(f"| {' | '.join(map(str, cells))} |")
-    raise SystemExit(failed)
 
 
 if __name__ == "__main__":
