@@ -7,13 +7,18 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.support.systems import needs_posix
 from ulna.backends.cpu.aot.delegate.identity import O_CLOEXEC
 from ulna.jit.language import Module
 from ulna.native.host import cross_target
 from ulna.native.system import calls
 from ulna.native.system.interface import SIGNAL_SET_BYTES
+from ulna.native.system.macos import MAP_JIT
 
-pytestmark = pytest.mark.skipif(not find_spec("ziglang"), reason="needs the `link` extra")
+pytestmark = [
+    pytest.mark.skipif(not find_spec("ziglang"), reason="needs the `link` extra"),
+    needs_posix("files, since Zig's cache fails under Wine; the headers are the same on every host"),
+]
 
 POSIX = ["fcntl.h", "pthread.h", "sched.h", "signal.h", "stdlib.h", "sys/mman.h", "time.h", "unistd.h"]
 LINUX = [*POSIX, "sys/auxv.h"]
@@ -77,9 +82,7 @@ def assumptions(triple, system):
         yield f"AT_{macro.partition('_')[0]} == {entry} && {macro} == 1ULL << {bit}"
     if "apple" not in triple:
         yield f"O_CLOEXEC == {O_CLOEXEC}"
-    elif sys.platform != "win32":
-        from ulna.native.system.macos import MAP_JIT
-
+    else:
         yield f"MAP_JIT == {MAP_JIT}"
 
 
