@@ -7,9 +7,11 @@ import ulna
 from tests.cpu.guards import Guarded
 from tests.cpu.harness import NATIVE, cpu
 from tests.cpu.objects import CROSS_TARGETS, run_in_c
+from tests.support.free_shapes import free_model
 from tests.support.graphs import graph_of, tensor
 from ulna.backends.cpu import plan
 from ulna.codegen.formulas import Fault
+from ulna.native.steps import CURSORS
 from ulna.ops import Conv, CumSum, GatherND, ScatterND, Softmax, Window, constant, evaluate
 
 TABLE = np.arange(15, dtype=np.float32).reshape(5, 3)
@@ -93,3 +95,13 @@ def test_empty_tensors(name, kind):
     for shape in [(0, 2, 3), (2, 0, 3), (2, 3, 0)]:
         graph, x = graph_of(ON_NOTHING[name], tensor(shape, *kind)), np.empty(shape, kind[0])
         np.testing.assert_array_equal(Guarded(cpu(), graph).run([x])[0], evaluate(graph, [x])[0], strict=True)
+
+
+def test_a_scan_of_more_sequences_than_there_are_cursors_runs_on_the_reference():
+    def build(b, x):
+        stacks = b.scan(lambda inner, items: [inner.mul(items[0], n + 2.0) for n in range(CURSORS)], [], [x])
+        return b.concat(stacks, 1)
+
+    loaded, x = ulna.load(free_model(build, [(None, 2)])), np.arange(600, dtype=np.float32).reshape(300, 2)
+    np.testing.assert_array_equal(loaded.run(x)[0], np.concatenate([x * (n + 2) for n in range(CURSORS)], 1))
+    assert "CpuRef" in {step.backend for step in loaded.profile(x).steps}

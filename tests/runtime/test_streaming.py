@@ -14,6 +14,7 @@ from tests.runtime.models import layer, port
 from tests.support.onnx_models import written
 from tests.support.systems import needs_posix
 from ulna.frontend import ImportedGraph, ImportedModel
+from ulna.native.cpython import HAS_GIL
 from ulna.ops import constant
 
 FIRST, SECOND, OUT_OF_RANGE = (np.array([n]) for n in (0, 1, 2))
@@ -44,7 +45,8 @@ def test_two_sets_of_arrays_take_turns_and_results_stay_the_callers_own():
     for _ in range(6):
         results.append(model.run(FIRST))
         addresses.add(model._workspace.state[0].ctypes.data)
-    assert [result["y"][0] for result in results] == [5, 6, 7, 8, 9, 10] and len(addresses) == 2
+    assert [result["y"][0] for result in results] == [5, 6, 7, 8, 9, 10]
+    assert len(addresses) == 2 or not HAS_GIL  # without one, counts of references can't show that an array is free
 
 
 @pytest.mark.parametrize("hold", [lambda x: x, lambda x: x[1:], memoryview], ids=["array", "view", "buffer"])
