@@ -82,7 +82,7 @@ def random_chain(seed):
 
     def build(b, x):
         layers, results = Layers(b, rng, quantized), []
-        x = layers.conv(x, 8)
+        x = layers.conv(x, 8, size=3 if seed % 4 > 1 else 1)
         for _ in range(4):
             results.append(x := layers.random_block(x))
         return layers.conv(x, 3), layers.conv(results[rng.integers(4)], 2, size=3)

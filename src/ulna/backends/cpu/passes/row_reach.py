@@ -12,6 +12,8 @@ from ulna.ops.window import is_padded
 
 _REPEATS_PIXELS = {("floor", "asymmetric"), ("round_up", "half_pixel"), ("round_down", "half_pixel")}
 """The resizes that, by a whole factor, only repeat each pixel."""
+_FEWEST_LANES = 4
+"""Of any target. Winograd's method needs channels enough to fill a register."""
 
 
 class Reach(NamedTuple):
@@ -64,7 +66,8 @@ def _conv_reach(op: Conv, weights: Value) -> Reach | None:
     window = op.window
     (top, bottom), column_pads = window.pads
     # Winograd's method has bands of its own, and its rounding depends on where its tiles start.
-    may_use_winograd = op.groups == 1 and max(window.size) > 1 and max(window.strides) == 1
+    is_deep = op.groups == 1 and weights.shape[-1] >= _FEWEST_LANES
+    may_use_winograd = is_deep and max(window.size) > 1 and max(window.strides) == 1
     if may_use_winograd or not weights.constant or is_free(top) or top >= window.spans[0]:
         return None
     pads_rows = is_padded(((top, bottom),))
