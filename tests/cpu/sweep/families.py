@@ -41,7 +41,7 @@ def is_exact(case, outputs):
 def is_close(case, outputs):
     """A rounding that differs moves later values a little. A wrong kernel moves some a lot, or many.
 
-    Many may move a little after a mean of levels, whose exact ties the reference's floats break either way.
+    A mean of levels has exact ties, which the reference's floats break either way.
     """
     is_rounded = any(y.quantization for node in case.graph.walk() for y in node.outputs)
     has_ties = is_rounded and any(getattr(node.op, "kind", "") == "mean" for node in case.graph.walk())
@@ -49,9 +49,10 @@ def is_close(case, outputs):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         if got.size:
             real, true = value.storage.decode(got), value.storage.decode(want)
-            errors = np.abs(real - true) / np.abs(true).max(initial=4)
+            tie = np.max(value.quantization.scales) if has_ties and value.quantization else 0
+            errors = (np.abs(real - true) - tie) / np.abs(true).max(initial=4)
             assert errors.max() <= (0.03 if is_rounded else 1e-4), errors.max()
-            assert np.mean(errors > 1e-3) <= (0.5 if has_ties else 0.05) + 2 / got.size, np.mean(errors > 1e-3)
+            assert np.mean(errors > 1e-3) <= 0.05 + 2 / got.size, np.mean(errors > 1e-3)
 
 
 def is_close_or_nan(case, outputs):

@@ -47,4 +47,6 @@ def narrow_network(seed):
     for _ in range(d.int(1, 3)):
         ops.append(_layer(d, x))
         (x,) = ops[-1].outputs
+        if d.quantized and ops[-1].kind == "AVERAGE_POOL_2D":  # later layers would magnify how its ties are broken
+            break
     return build(Graph(*ops))
