@@ -10,7 +10,7 @@ from tests.cpu.harness import BOTH_ENDS, cpu
 from tests.support.free_shapes import check_shapes, free_model
 from tests.support.graphs import graph_of, tensor
 from ulna.backends.cpu import plan
-from ulna.ops import evaluate
+from ulna.ops import constant, evaluate
 from ulna.ops.compose.attention import Mask, attention
 from ulna.passes import simplify
 
@@ -124,3 +124,13 @@ def test_one_plan_serves_all_lengths():
     lengths = itertools.product((1, 2, 6, 7, 16, 17, 65, 97), (2, 15, 16, 31, 32, 64, 65, 130))
     shapes = [[(1, 4, rows, 24), (1, 2, count, 24)] for rows, count in lengths]
     check_shapes(free_model(attend, [(1, 4, None, 24), (1, 2, None, 24)]), shapes, most_plans=2)
+
+
+def test_attention_with_a_window_folds_where_its_operands_are_constants():
+    queries, keys, values = operands(3, 3)
+
+    def attend(b, x):
+        constants = map(constant, (queries, keys, values))
+        return b.add(x, attention(b, *constants, scale=0.25, starts=constant(0), window=1))
+
+    np.testing.assert_allclose(checked(attend, [np.zeros_like(queries)]), values.repeat(2, axis=1))

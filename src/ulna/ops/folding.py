@@ -16,6 +16,7 @@ from ulna.ir import UNKNOWN, Array, Constant, Node, Op, TensorType, Value
 from ulna.ir.constant import SMALL
 from ulna.ops.elementwise import DIVISIONS, Map
 from ulna.ops.evaluate import evaluate_node
+from ulna.ops.families import Windowed
 from ulna.ops.half_precision import remember_origin
 from ulna.ops.host import Host
 from ulna.ops.indexing import Gather, GatherND, ScatterND
@@ -138,7 +139,7 @@ def _own_cost(node: Node) -> int:
     elements = written + sum(value.type.size for value in node.inputs)
     if isinstance(node.op, Host) or (isinstance(node.op, Map) and node.op.function in _SLOW_FUNCTIONS):
         return _COST_OF_A_SLOW_ELEMENT * elements
-    taps = math.prod(window.size) if (window := getattr(node.op, "window", None)) else 0
+    taps = math.prod(node.op.window.size) if isinstance(node.op, Windowed) else 0
     return elements + node.macs + taps * (_COST_PER_TAP + written)
 
 
