@@ -60,6 +60,7 @@ class _Fenced:
             elif buffer.in_arena:
                 buffer.constant = deferred(self._working_memory, number, buffer.size + buffer.slack)
         plan = CompiledPlan(graph, program, backend.options)
+        self.steps = plan.steps
         if symbols is None:
             self._executable = CpuExecutable.of(graph, plan, backend._process, backend._arenas)
         else:
@@ -87,6 +88,8 @@ class Guarded(Executable):
     def __init__(self, backend, graph, symbols=None, growth=None):
         super().__init__(graph)
         self._twins = [_Fenced(backend, graph, symbols, growth, at_end) for at_end in (False, True)]
+        if self._twins[0].steps != self._twins[1].steps:  # the first lowering's guards have narrowed an extent
+            self._twins[0] = _Fenced(backend, graph, symbols, growth, at_end=False)
         self._turn, self._values = threading.Lock(), ()
 
     def for_extents(self, values):
