@@ -295,6 +295,9 @@ class Plain(Grower):
         def like():
             return bounded(b.cast(other, x.dtype))
 
+        # float16 is left unrounded between layers, so what a view joins to it must be small enough to be exact.
+        views = self.views(dice, b, x, like() if x.dtype == np.float16 else other)
+
         def places(axis):
             require(x.rank and x.type.size, "there is nothing to index")
             return b.map("floor_mod", b.cast(other, np.int32), x.shape[axis])
@@ -304,7 +307,7 @@ class Plain(Grower):
             return bounded(b.apply(ScatterND("max"), x, rows, b.map("neg", b.apply(GatherND(), x, rows))))
 
         return [
-            *self.views(dice, b, x, other),
+            *views,
             *[lambda: bounded(b.map(binary, *dice.pick((x, like()), (like(), x))))] * 4,
             *[lambda: bounded(b.cast(x, dice.pick(*PLAIN_TYPES)))] * 2,
             lambda: b.select(b.cast(other, bool), x, like()),
