@@ -1,5 +1,7 @@
 """Matrix products, direct convolutions and depthwise convolutions whose extents are free."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from tests.cpu.emulation import HERE
 from tests.cpu.harness import BOTH_ENDS
 from tests.support.free_shapes import EDGES, check_shapes, free_model
 from ulna.backends.cpu import backend
-from ulna.backends.cpu.matmul import packing
+from ulna.backends.cpu.matmul import byte_pairs, packing
 from ulna.ir import Quantization, Storage
 from ulna.native.host import runnable_targets
 from ulna.ops import Conv, MatMul, Window, constant
@@ -104,8 +106,9 @@ def test_free_images(name, dtype):
 @pytest.mark.parametrize("target", BOTH_ENDS)
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8])
 def test_large_weights_are_packed_once_for_one_row_and_for_many(target, dtype, monkeypatch):
-    layouts, pack = [], packing.pack
-    monkeypatch.setattr(packing, "pack", lambda *arguments: layouts.append(arguments[1]) or pack(*arguments))
+    packers = [mock.Mock(wraps=packing.pack), mock.Mock(wraps=byte_pairs._pack)]
+    monkeypatch.setattr(packing, "pack", packers[0])
+    monkeypatch.setattr(byte_pairs, "_pack", packers[1])  # for CPUs without a dot product
     monkeypatch.setattr(backend, "_LARGE_WEIGHT_BYTES", 1000)
     weights = floats(64, 384) if dtype == np.float32 else small_integers((64, 384), np.int8, 0)
 
@@ -116,7 +119,7 @@ def test_large_weights_are_packed_once_for_one_row_and_for_many(target, dtype, m
     loaded = ulna.load(free_model(step, [(None, 64), (None, 384)], dtype), **on(target))
     for rows, past in [(1, 0), (20, 0), (1, 20), (3, 21)]:
         loaded.run(np.ones((rows, 64), dtype), np.ones((past, 384), dtype))
-    assert len(layouts) == 1
+    assert sum(packer.call_count for packer in packers) == 1
 
 
 @pytest.mark.parametrize("target", list(runnable_targets()))
