@@ -13,6 +13,8 @@ from tests.cpu.harness import check
 from tests.cpu.objects import CROSS_TARGETS, run_in_c
 from tests.support.systems import needs_arm_python
 
+pytestmark = pytest.mark.slow
+
 DIGITS = Path(__file__).parents[2] / "examples/digits/digits_int8.tflite"
 FAMILIES = sorted({name.partition("-")[0] for name in GENERATORS})
 

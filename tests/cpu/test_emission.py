@@ -49,6 +49,7 @@ def print_assembly(name, triple, precision):
         print(compiler.to_assembly(loader.source(kernel, target), target))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "triple", "precision", "wanted", "unwanted"),
     [

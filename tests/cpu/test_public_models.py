@@ -13,6 +13,8 @@ from tests.cpu.guards import Guarded
 from tests.cpu.harness import EVERYTHING, NATIVE, cpu, run
 from tests.cpu.objects import CROSS_TARGETS, run_anywhere, run_in_c
 
+pytestmark = pytest.mark.slow
+
 THREADS = 4
 """As many as an object's steps are divided for. The division can change a float result's last bits."""
 SMALL_CLASSIFIERS = ["ad_int8.tflite", "kws_int8.tflite", "resnet8_int8.tflite", "vww_int8.tflite"]

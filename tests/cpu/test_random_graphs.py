@@ -13,6 +13,7 @@ from ulna.ir import Quantization
 from ulna.ops import Conv, TransposedConv, Window, constant, evaluate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 15, 30])
 def test_the_sweep_finds_no_fault(first):
     """In a process of its own, with a limit on each graph's time, since LLVM can crash or loop for ever."""

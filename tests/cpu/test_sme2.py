@@ -153,6 +153,7 @@ def test_a_fleet_takes_the_unit_only_where_there_is_one(on_the_unit, tmp_path):
         assert run_library(emulator, library, graph, tmp_path) == (target, want.tobytes())
 
 
+@pytest.mark.slow
 @needs_arm_python
 def test_an_arm_python_picks_the_unit_and_runs_free_rows_on_threads(tmp_path):
     sme2_emulator()

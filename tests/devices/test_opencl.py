@@ -225,6 +225,7 @@ CLASSIFIERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_classifiers_agree_with_litert(shared, name):
     path = shared / "models" / f"{name}.tflite"

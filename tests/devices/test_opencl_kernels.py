@@ -17,7 +17,7 @@ from ulna.backends.opencl import GpuAcc
 from ulna.ir import Quantization, Storage, TensorType
 from ulna.ops import constant
 
-pytestmark = pytest.mark.usefixtures("opencl")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("opencl")]
 
 GPU_LANES, CPU_LANES = 4, 16
 
@@ -170,7 +170,8 @@ def test_half_precision_is_used_only_where_asked_for_and_present():
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs oclgrind")
 def test_a_simulator_sees_no_stray_or_misaligned_access_and_no_race(tmp_path):
     """This file's other tests again, on a device that checks what PoCL forgives."""
-    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "not simulator"]
+    others = [__file__, "-m", "slow", "-k", "not simulator"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *others]
     ran = subprocess.run(
         ["oclgrind", "--data-races", "--log", tmp_path / "log", *tests], capture_output=True, text=True
     )
