@@ -23,7 +23,7 @@ from ulna.passes.rewrite import Rewriter, rule
 
 UNCACHED_BYTES = 1536 * 1024
 """For each thread. A larger tensor leaves the cores' own caches before it is read."""
-FREE_UNCACHED_BYTES = 32 * 1024 * 1024
+FREE_UNCACHED_BYTES = 16 * 1024 * 1024
 """Where sizes are free, bands need a plan of their own, which only a larger gain is worth."""
 _MAX_NODES = 64
 
