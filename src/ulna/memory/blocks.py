@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeAlias
 
-from ulna.memory.allocation import aligned
+from ulna.memory.allocation import ALIGNMENT, aligned
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,15 @@ Strategy: TypeAlias = Callable[[Sequence[Block]], Sequence[int]]
 
 def arena_size(blocks: Sequence[Block], offsets: Sequence[int]) -> int:
     return max((offset + block.aligned_size for block, offset in zip(blocks, offsets, strict=True)), default=0)
+
+
+def largest_first(blocks: Sequence[Block]) -> list[int]:
+    return sorted(range(len(blocks)), key=lambda index: (-blocks[index].size, blocks[index].first))
+
+
+def centred_offset(size: int, start: int, room: int) -> int:
+    """Where `size` bytes lie in the middle of the `room` bytes from `start`."""
+    return start + (room - size) // (2 * ALIGNMENT) * ALIGNMENT
 
 
 def births_and_deaths(blocks: Sequence[Block]) -> list[tuple[int, bool, int]]:

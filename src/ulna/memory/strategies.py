@@ -16,13 +16,12 @@ The best layout is NP-hard to find. Placing the largest blocks first comes close
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from ulna.memory.allocation import ALIGNMENT
-from ulna.memory.blocks import Block, Strategy, arena_size, peak_live
+from ulna.memory.blocks import Block, Strategy, arena_size, centred_offset, largest_first, peak_live
 from ulna.memory.occupancy import Occupancy
 
 _GOOD_ENOUGH = 1.14
 """Packing stops when the arena is within this factor of the least possible."""
-_MAX_CENTRES = 12
+MAX_CENTRES = 12
 _MAX_RETRIES = 24
 _MAX_RETRIED_BLOCKS = 3000
 
@@ -35,7 +34,7 @@ def one_block_each(blocks: Sequence[Block]) -> list[int]:
 def single_axis_priority_list(blocks: Sequence[Block]) -> list[int]:
     """Largest first, each block joins the first bin that is free for its lifetime. A bin holds one at a time."""
     occupancy, bins, bin_offsets = Occupancy(blocks), [0] * len(blocks), [0]
-    for index in _largest_first(blocks):
+    for index in largest_first(blocks):
         bins[index] = occupancy.claim(blocks[index], 1)
         if bins[index] == len(bin_offsets) - 1:
             bin_offsets.append(bin_offsets[-1] + blocks[index].aligned_size)
@@ -51,7 +50,7 @@ def offset_packing(blocks: Sequence[Block]) -> list[int]:
     Centring can leave gaps. While the arena is too large, all blocks are placed again with two changes: those that
     reached past the target go first, and those that live at the same time as the highest are no longer centred.
     """
-    order, target = _largest_first(blocks), _GOOD_ENOUGH * peak_live(blocks)
+    order, target = largest_first(blocks), _GOOD_ENOUGH * peak_live(blocks)
     centred = [True] * len(blocks)
     best = offsets = _place(blocks, order, centred)
     for _ in range(min(_MAX_RETRIES, _MAX_RETRIED_BLOCKS // max(len(blocks), 1))):
@@ -67,18 +66,14 @@ def offset_packing(blocks: Sequence[Block]) -> list[int]:
     return best
 
 
-def _largest_first(blocks: Sequence[Block]) -> list[int]:
-    return sorted(range(len(blocks)), key=lambda index: (-blocks[index].size, blocks[index].first))
-
-
 def _place(blocks: Sequence[Block], order: Sequence[int], centred: Sequence[bool]) -> list[int]:
     occupancy, offsets = Occupancy(blocks), [0] * len(blocks)
     places: list[tuple[int, int]] = []  # the start and size of each range on which later blocks may be centred
     for index in order:
         size = blocks[index].aligned_size
-        middles = [start + (room - size) // (2 * ALIGNMENT) * ALIGNMENT for start, room in places if room >= size]
+        middles = [centred_offset(size, start, room) for start, room in places if room >= size]
         offsets[index] = occupancy.claim(blocks[index], size, middles if centred[index] else ())
-        if offsets[index] not in middles and len(places) < _MAX_CENTRES:
+        if offsets[index] not in middles and len(places) < MAX_CENTRES:
             places.append((offsets[index], size))
     return offsets
 

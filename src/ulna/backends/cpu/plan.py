@@ -18,7 +18,7 @@ from ulna.backends.cpu.program import Program, Step
 from ulna.backends.cpu.views import Address, Buffer
 from ulna.extents import Deferred, Extent, deferred, is_free, minimum
 from ulna.ir import Array, Graph
-from ulna.memory import Block, plan_arena
+from ulna.memory import ArenaPlan, Block, plan_arena
 from ulna.memory.free_sizes import plan_free_arena
 from ulna.native.steps import MAX_COST, WORD, Base, Row, first_argument_word, table_words
 
@@ -48,8 +48,7 @@ class CompiledPlan:
 
         lifetimes = program.buffers()
         blocks = {b: Block(b.size + b.slack, *lifetime) for b, lifetime in lifetimes.items() if b.in_arena}
-        has_free_sizes = any(isinstance(block.size, Extent) for block in blocks.values())
-        arena = (plan_free_arena if has_free_sizes else plan_arena)(list(blocks.values()), options.memory_strategy)
+        arena = _arena(list(blocks.values()), options)
         self.arena_bytes = arena.size
         self.blocks = tuple(zip(blocks.values(), arena.offsets, strict=True))
         self.constants = list({id(b.constant): b.constant for b in lifetimes if b.constant is not None}.values())
@@ -109,6 +108,12 @@ class CompiledPlan:
         table, (words, constants) = self._table.copy(), self.relocations
         table[words] += np.array(places, np.int64)[constants]
         return table
+
+
+def _arena(blocks: Sequence[Block], options: Options) -> ArenaPlan:
+    if any(isinstance(block.size, Extent) for block in blocks):
+        return plan_free_arena(blocks, options.memory_strategy, keeps_centres=options.threads > 1)
+    return plan_arena(blocks, options.memory_strategy)
 
 
 def _name(kernel: object) -> str:
