@@ -21,7 +21,7 @@ from ulna.backends.cpu.winograd.tiling import Tiling
 from ulna.backends.cpu.winograd.transforms import Axes, Axis, points, spare_bits, transforms
 from ulna.extents import deferred_int, has_free, is_free
 from ulna.ir import FLOAT32, Array, Shape
-from ulna.jit.targets import has_matrix_unit
+from ulna.jit.targets import Target, has_matrix_unit
 from ulna.jit.values import I16
 from ulna.ops import Conv
 from ulna.ops.window import is_padded
@@ -32,7 +32,8 @@ _BAND_BYTES = 256 * 1024
 _MIN_BAND_TILES = 24
 _MIN_SHARE_TILES = 16
 _CACHED_WEIGHT_BYTES = 256 * 1024
-_STREAMED_BYTES_PER_CYCLE = 9
+_STREAMED_BYTES_PER_CYCLE, _STREAMED_WITH_WIDE_VECTORS = 6, 9
+"""How fast one core reads uncached weights. The figures are from a Zen 3 and a Zen 5."""
 _ROUND_WEIGHT = 2.0**-10
 _MAX_BANDS = 2**31
 _MAX_ONE_CLASS_BYTES = 4 * 2**20
@@ -149,16 +150,17 @@ def _in_bands(plan: AccumulationPlan, axes: Axes, tiling: Tiling, shares: int) -
     return tiling._replace(shares=shares, bands=bands)
 
 
-def _with_streaming(cycles: float, weight_bytes: int) -> float:
+def _with_streaming(target: Target, cycles: float, weight_bytes: int) -> float:
     """Arithmetic and the reading of uncached weights overlap, but not perfectly."""
-    reading = max(weight_bytes - _CACHED_WEIGHT_BYTES, 0) / _STREAMED_BYTES_PER_CYCLE
+    rate = _STREAMED_WITH_WIDE_VECTORS if target.vector_bytes == 64 else _STREAMED_BYTES_PER_CYCLE
+    reading = max(weight_bytes - _CACHED_WEIGHT_BYTES, 0) / rate
     return math.cbrt(cycles**3 + reading**3)
 
 
 def _cycles(lowering: Lowering, plan: AccumulationPlan, axes: Axes, tiling: Tiling) -> float:
     target, mac, channels = lowering.target, plan.mac, plan.x.shape[-1]
     one_plane = OuterProduct.best_tile(target, mac, Work(tiling.band, plan.channels, 1, channels, 0.5)).cycles
-    band = _with_streaming(points(axes) * one_plane, _filter_bytes(plan, points(axes)))
+    band = _with_streaming(target, points(axes) * one_plane, _filter_bytes(plan, points(axes)))
     registers_in, registers_out = -(-channels // target.lanes(mac.x)), -(-plan.channels // target.lanes(FLOAT32))
     entering, leaving = transform_cycles(axes)
     return tiling.bands * band + tiling.tiles * (registers_in * entering + registers_out * leaving)
@@ -167,7 +169,7 @@ def _cycles(lowering: Lowering, plan: AccumulationPlan, axes: Axes, tiling: Tili
 def _direct_cycles(lowering: Lowering, plan: AccumulationPlan, pixels: int, taps: int) -> float:
     work = Work(pixels, plan.channels, taps, plan.x.shape[-1], 0)
     tile = OuterProduct.best_tile(lowering.target, plan.mac, work)
-    return _with_streaming(tile.cycles, _filter_bytes(plan, taps))
+    return _with_streaming(lowering.target, tile.cycles, _filter_bytes(plan, taps))
 
 
 def _extra_bytes(plan: AccumulationPlan, axes: Axes) -> int:
