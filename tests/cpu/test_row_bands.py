@@ -53,6 +53,13 @@ class Layers:
         y = self.conv(self.depthwise(self.conv(x, 3 * x.shape[-1]), size, **options), x.shape[-1])
         return y if options.get("stride") else self.stored(self.b.add(x, y))
 
+    def separable_residual(self, x, sizes):
+        """Two layers read `x`, and the sum may lag behind it by fewer rows than the first window does, or by more."""
+        y = x
+        for size in sizes:
+            y = self.conv(self.depthwise(y, int(size)), x.shape[-1])
+        return self.stored(self.b.add(x, y))
+
     def random_block(self, x):
         b, pick, channels = self.b, self.rng.choice, int(self.rng.choice([3, 8, 13, 16]))
         halves = Window((2, 2), (2, 2), (1, 1), ((0, 0), (0, 0)))
@@ -60,6 +67,7 @@ class Layers:
         any_pads = tuple(map(tuple, self.rng.integers(0, 3, (2, 2)).tolist()))
         blocks = [
             lambda: self.inverted_residual(x, int(pick([2, 3, 5])), dilation=int(pick([1, 1, 2]))),
+            lambda: self.separable_residual(x, pick([2, 3, 5], int(pick([1, 2])))),
             lambda: self.conv(self.depthwise(x, 3, pads=any_pads), channels),
             lambda: b.concat([self.depthwise(x, 5), self.conv(x, channels), x], 3),
             lambda: self.stored(b.mul(x, b.reduce("mean", x, [1, 2]))),

@@ -87,13 +87,18 @@ class Chain:
         return max(math.ceil((self._first_right[y] - start) / self._rates[y]) for y, start in self._starts.items())
 
     @cached_property
+    def _kept_rows(self) -> dict[Value, int]:
+        """For each node's result, the rows of the band before that any of its readers needs."""
+        starts, kept = self._starts, dict.fromkeys(self._starts, 0)
+        for x, reach, y in self._uses():
+            if x in starts:
+                kept[x] = max(kept[x], starts[x] - reach.first_read(starts[y]))
+        return kept
+
+    @cached_property
     def _least_band_rows(self) -> int:
         """A band must hold all the rows that the next one keeps."""
-        starts = self._starts
-        kept = [
-            (starts[x] - reach.first_read(starts[y])) / self._rates[x] for x, reach, y in self._uses() if x in starts
-        ]
-        return math.ceil(max([2, *kept]))
+        return max(2, *(math.ceil(kept / self._rates[x]) for x, kept in self._kept_rows.items()))
 
     @cached_property
     def _row_bytes(self) -> int:
@@ -130,7 +135,7 @@ class Chain:
 
     def as_loop(self, results: Sequence[Value]) -> tuple[RowBands, list[Value]]:
         """The op, and its operands."""
-        body = _Body(self._schedule(results), self._rates)
+        body = _Body(self._schedule(results), self._rates, self._kept_rows)
         for node in self.nodes:
             body.add(node, self._reaches[node], self._starts[node.output])
         return body.loop(results)
@@ -139,10 +144,12 @@ class Chain:
 class _Body:
     """Writes a chain's nodes for one band of each strip."""
 
-    def __init__(self, schedule: _Schedule, rates: Mapping[Value, int]) -> None:
-        self._builder, self._schedule, self._rates = Builder(), schedule, rates
+    def __init__(self, schedule: _Schedule, rates: Mapping[Value, int], kept_rows: Mapping[Value, int]) -> None:
+        self._builder, self._schedule, self._rates, self._kept_rows = Builder(), schedule, rates, kept_rows
         self._bands: dict[Value, tuple[Value, int]] = {}
         """For each node's result: its band, and the first row that it computes."""
+        self._line_buffers: dict[Value, tuple[Value, int]] = {}
+        """Likewise with the kept rows. Readers share one, since a second would be a copy of the band."""
         self._reads: dict[Value, Band] = {}
         """For each input of the body."""
         self._halos: dict[Value, Pads] = {}
@@ -177,12 +184,18 @@ class _Body:
         self._halos[whole] = widest(self._halos[whole], self._halo(whole, band, where))
         return band
 
+    def _line_buffer(self, whole: Value) -> tuple[Value, int]:
+        if whole not in self._line_buffers:
+            (band, start), kept = self._bands[whole], self._kept_rows[whole]
+            op = LineBuffer(kept, self._band(whole, 0, start - kept), _height(whole))
+            self._line_buffers[whole] = self._builder.apply(op, band), start - kept
+        return self._line_buffers[whole]
+
     def _from_inside(self, whole: Value, first_row: int, rows: int, reach: Reach) -> Value:
         band, start = self._bands[whole]
-        kept = max(start - first_row, 0)
-        if kept or reach.is_padded:
-            band = self._builder.apply(LineBuffer(kept, self._band(whole, 0, start - kept), _height(whole)), band)
-        skipped = first_row - (start - kept)
+        if first_row < start or reach.is_padded:
+            band, start = self._line_buffer(whole)
+        skipped = first_row - start
         if skipped or _height(band) - rows >= reach.stride:  # a window ignores fewer rows than its stride
             band = self._builder.slice(band, 1, span(skipped, skipped + rows))
         return band
