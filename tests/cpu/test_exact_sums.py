@@ -50,6 +50,21 @@ def test_a_few_outliers_need_no_row_sums(target, op, channels, outputs, dtype, z
     assert target == "sme2" or sum(name.startswith("gemm") for name in kernels) == 1
 
 
+@pytest.mark.parametrize("target", HERE)
+def test_layers_that_share_outliers_may_have_runs_of_different_lengths(target):
+    """A run is a row of the plain window, but only a pixel of the dilated one."""
+    rng, ops = np.random.default_rng(0), [Conv(Window((3, 3), (2, 2), (n, n), ((0, 0), (0, 0))), 1) for n in (1, 2)]
+    x = random_array(tensor((1, 19, 19, 3), np.uint8), rng)
+    weights = rng.integers(30, 150, (32, 3, 3, 3)).astype(np.uint8)
+    weights.flat[[4, 16, 26]] = 255
+    filters = constant(weights, quantization=Quantization(0.5, 90))
+    graph = graph_of(
+        lambda b, x: [b.apply(op, x, filters, storage=SUMS) for op in ops], tensor(x.shape, x.dtype, 0.5, 0)
+    )
+    for op, sums in zip(ops, cpu(target).compile(graph).run([x]), strict=True):
+        np.testing.assert_array_equal(sums, op.reference(x.astype(np.float64), weights - 90.0))
+
+
 def test_an_outlier_whose_excess_overflows_a_byte():
     x, weights = np.full((1, 4, 4, 8), 200, np.uint8), np.ones((16, 1, 1, 8), np.uint8)
     weights[3, 0, 0, 5] = 255

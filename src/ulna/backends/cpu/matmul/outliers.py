@@ -63,12 +63,13 @@ def arguments(lowering: Lowering, problem: Problem, microkernel: Microkernel) ->
     constant, depth = problem.constant_weights, problem.mac.depth
     assert constant.outliers
     (places, excess), count = constant.outliers, len(constant.outliers.places)
-    run_numbers, elements = np.divmod(places, int(problem.runs.length))
+    run_length = int(problem.runs.length)
+    run_numbers, elements = np.divmod(places, run_length)
     iterations = np.zeros((len(excess), count, depth, problem.channels), I8)
     iterations[:, np.arange(count), elements % depth] = excess
     own_weights = ConstantWeights(
         lambda: iterations.reshape(len(excess), count * depth, -1),
-        lambda layout, pack: constant.cache(("outliers", layout), pack),
+        lambda layout, pack: constant.cache(("outliers", run_length, layout), pack),
     )
     own_problem = replace(problem, runs=Runs(depth, (count,), (0,)), weights=own_weights)
     address = microkernel.pack_weights(lowering, own_problem).address
