@@ -87,6 +87,11 @@ def _assert_refused(model, inputs):
         assert not all(x.size for x in inputs), f"inputs of shapes {[x.shape for x in inputs]} should be refused"
 
 
+def _multiplies_floats(graph):
+    """An activation with several scales is dequantized for a product, which then fuses only where there is FMA."""
+    return any(node.op.is_product and node.inputs[0].storage.is_per_axis for node in graph.walk())
+
+
 def run_here(trial, dice, target, is_guarded, foreign=None):
     tally, source = Counter(), trial.model(names_extents=dice.pick(False, True))
     options = {"state": {"old*": "new*"}} if trial.state else {}
@@ -105,7 +110,7 @@ def run_here(trial, dice, target, is_guarded, foreign=None):
                 try:
                     outputs = model.run(*case.inputs)
                     trial.check(case, outputs)
-                    if portable:
+                    if portable and not _multiplies_floats(case.graph):
                         assert bits(outputs) == bits(portable.run(*case.inputs)), "the bits depend on the target"
                 except Exception as error:
                     error.add_note(f"on inputs of shapes {[x.shape for x in case.inputs]}")
