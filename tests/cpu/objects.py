@@ -50,6 +50,8 @@ static void backwards(void *pool, void (*task)(void *, int), void *job, int coun
 
 
 def sme2_emulator(streaming_bits=512):
+    if sys.platform != "linux":
+        pytest.skip("needs qemu's user mode, which only Linux has")
     try:
         return emulated.command(emulated.SME2_CPU, streaming_bits)
     except RuntimeError as error:
